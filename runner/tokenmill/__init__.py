@@ -1,0 +1,1 @@
+"""Turn a dataset of prompts into a dataset of completions, on as many GPUs as there are."""

@@ -1,0 +1,71 @@
+"""Which model runs, and on what."""
+
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from tokenmill.job.sampling import TokenId
+from tokenmill.job.section import OneOrMore, Section
+
+
+class Engine(Section):
+    """The model and its backend. A limit left unset is chosen by the backend."""
+
+    model: str = Field(min_length=1)
+    """A hub id, a checkpoint folder or a TensorRT engine folder."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    tokenizer: str | None = None
+    """A hub id or folder with the tokenizer and the EOS ids, where the model has none of its own."""
+    eos_ids: OneOrMore[TokenId] | None = None
+    """The ids that end an answer, in place of the model's."""
+    backend: str = Field("auto", pattern=r"^(auto|builtin|tensorrt|trtllm|[\w.]+:\w+)$")
+    """`auto`, `builtin`, `tensorrt`, `trtllm`, or `module:Class` for an executor of your own."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` takes GPUs where there are any."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float32 on the CPU, and on a GPU the checkpoint's 16-bit type."""
+    quantization: Literal["auto", "fp8"] = "auto"
+    """`fp8` quantises weights at load and activations as they pass. `auto` follows the checkpoint."""
+    kv_dtype: Literal["auto", "fp8"] = "auto"
+    """`fp8` halves the KV cache. `auto` follows the checkpoint."""
+    weights: Literal["checkpoint", "random"] = "checkpoint"
+    """`random` builds the model from its config alone, for timing. The output is marked as such."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs that share each layer. A TensorRT engine folder states its own."""
+    pipeline_parallel: PositiveInt = 1
+    """Pipeline stages. TensorRT-LLM backends only."""
+    expert_parallel: PositiveInt = 1
+    """Of the `tensor_parallel` GPUs, how many divide the experts. `trtllm` only."""
+    mode: Literal["auto", "orchestrator", "leader"] = "auto"
+    """How a TensorRT engine's workers start. `auto` is orchestrator for a sharded engine within a node."""
+    max_batch_size: PositiveInt | None = None
+    """The most sequences that generate at once."""
+    max_batch_tokens: PositiveInt | None = None
+    """The most tokens in one forward pass."""
+    max_sequence_tokens: int | None = Field(None, ge=2)
+    """The context: prompt and answer together. By default, the model's."""
+    kv_fraction: float | None = Field(None, gt=0, lt=1)
+    """The share of the GPU memory left after loading that holds the KV cache."""
+    kv_tokens: PositiveInt | None = None
+    """A cap on the tokens in the KV cache."""
+    gpu_memory_gb: PositiveFloat | None = None
+    """A cap on all that the engine takes of each GPU, in GiB. `builtin` only."""
+    prefix_reuse: bool | None = None
+    """Compute a prefix that rows share only once. By default on, where the engine allows."""
+    chunked_prefill: bool | None = None
+    """Spread a long prompt over several forward passes. By default on, where the engine allows."""
+    scheduler_policy: Literal["max_utilization", "guaranteed_no_evict"] | None = None
+    """Admit rows hopefully and preempt when the cache fills, or only when `max_tokens` is sure to fit."""
+    multi_block_mode: bool | None = None
+    """Split attention over long contexts among more of the GPU. `tensorrt` only."""
+    cuda_graphs: bool | None = None
+    """Replay forward passes as CUDA graphs."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for `tensorrt_llm.LLM`, or for an executor of your own."""
+    load_seconds: PositiveFloat = 1800
+    """An engine that has not loaded by then is given up."""
+    stall_seconds: PositiveFloat = 300
+    """An engine or rank that has work and makes no progress for this long is taken to be stuck."""

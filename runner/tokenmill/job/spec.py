@@ -1,0 +1,29 @@
+"""The job as a whole."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from tokenmill.job.engine import Engine
+from tokenmill.job.io import Input, Output
+from tokenmill.job.sampling import Sampling
+from tokenmill.job.section import Section
+from tokenmill.job.slurm import Slurm
+from tokenmill.job.tune import Tune
+
+
+class Job(Section):
+    """A validated job, with every path absolute."""
+
+    input: Input
+    output: Output
+    engine: Engine
+    sampling: Sampling = Sampling()
+    slurm: Slurm = Slurm()
+    tune: Tune = Tune()
+    replicas: Literal["auto"] | PositiveInt = "auto"
+    """Copies of the engine. `auto` is the visible GPUs over the GPUs of one engine, and 1 without a GPU."""
+    plan: bool = True
+    """Reorder rows so that shared prefixes meet and costly work starts first. Results are the same either way."""
+    max_error_rate: float = Field(0.01, ge=0, le=1)
+    """A finished job with a larger share of error rows exits with status 3."""
