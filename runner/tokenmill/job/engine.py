@@ -1,11 +1,66 @@
 """Which model runs, and on what."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tokenmill.job.sampling import TokenId
 from tokenmill.job.section import OneOrMore, Section
+
+Paths = tuple[Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)], ...]
+
+
+def _check_tree(paths: Paths) -> Paths:
+    nodes = {(), *paths}
+    if len(nodes) <= len(paths):
+        raise ValueError("a path is listed twice")
+    for path in paths:
+        if path[:-1] not in nodes:
+            raise ValueError(f"this is no tree: {list(path)} is listed, but its parent {list(path[:-1])} is not")
+    return paths
+
+
+DraftTree = Annotated[Paths, Field(min_length=1), AfterValidator(_check_tree)]
+
+
+class Eagle(Section):
+    """The draft tree of an Eagle engine: a fixed one, or one grown at each step."""
+
+    choices: DraftTree | None = None
+    """A fixed tree, written like `medusa_choices`. By default, TensorRT-LLM's."""
+    dynamic_top_k: PositiveInt | None = None
+    """Grow the tree from this many of the likeliest drafts of each node."""
+
+    @model_validator(mode="after")
+    def _refuse_both(self) -> "Eagle":
+        if self.choices and self.dynamic_top_k:
+            raise ValueError("give choices or dynamic_top_k, not both")
+        return self
+
+
+class Lookahead(Section):
+    """How far a Lookahead engine guesses."""
+
+    window_size: PositiveInt
+    """Positions guessed at each step."""
+    ngram_size: PositiveInt
+    """The length of a guessed run of tokens."""
+    verification_set_size: NonNegativeInt
+    """Guessed runs checked at each step."""
+
+    @property
+    def num_draft_tokens(self) -> int:
+        """What `trtllm-build --max_draft_len` must be at least."""
+        return (self.ngram_size > 1) * (self.ngram_size - 2) + (self.window_size - 1 + self.verification_set_size) * (
+            self.ngram_size - 1
+        )
+
+    @model_validator(mode="after")
+    def _refuse_guesses_of_no_length(self) -> "Lookahead":
+        if self.ngram_size == 1 and (self.window_size, self.verification_set_size) != (1, 0):
+            raise ValueError("ngram_size: 1 needs window_size: 1 and verification_set_size: 0")
+        return self
 
 
 class Engine(Section):
@@ -41,6 +96,8 @@ class Engine(Section):
     """Of the `tensor_parallel` GPUs, how many divide the experts. `trtllm` only."""
     mode: Literal["auto", "orchestrator", "leader"] = "auto"
     """How a TensorRT engine's workers start. `auto` is orchestrator for a sharded engine within a node."""
+    executor_worker: Path | None = None
+    """The program that orchestrator mode starts for each GPU. By default, TensorRT-LLM's own `executorWorker`."""
     max_batch_size: PositiveInt | None = None
     """The most sequences that generate at once."""
     max_batch_tokens: PositiveInt | None = None
@@ -63,6 +120,12 @@ class Engine(Section):
     """Split attention over long contexts among more of the GPU. `tensorrt` only."""
     cuda_graphs: bool | None = None
     """Replay forward passes as CUDA graphs."""
+    medusa_choices: DraftTree | None = None
+    """A Medusa engine's draft tree: `[0, 2]` is the first head's best token, then the second head's third best."""
+    eagle: Eagle | None = None
+    """Settings for an Eagle engine."""
+    lookahead: Lookahead | None = None
+    """Settings for a Lookahead engine."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for `tensorrt_llm.LLM`, or for an executor of your own."""
     load_seconds: PositiveFloat = 1800

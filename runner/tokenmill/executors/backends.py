@@ -1,0 +1,71 @@
+"""Which backend runs a job, and the `Setup` that it is given."""
+
+import importlib
+import importlib.util
+from typing import cast
+
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.custom import CustomBackend
+from tokenmill.executors.protocol import Backend, Setup
+from tokenmill.executors.refusals import refuse_other_backends_settings
+from tokenmill.job.engine import Engine
+from tokenmill.job.spec import Job
+from tokenmill.model.files import ModelFiles, locate_model
+
+BACKENDS = ("builtin", "tensorrt", "trtllm")
+
+
+def choose_backend(engine: Engine, model: ModelFiles, has_gpu: bool) -> tuple[str, str]:
+    """The backend's name, and why it was chosen."""
+    if engine.backend != "auto":
+        return engine.backend, "the job names it"
+    if model.is_tensorrt:
+        return "tensorrt", "the model is a TensorRT engine folder"
+    if not has_gpu or engine.device == "cpu":
+        return "builtin", "the model is a checkpoint and runs on the CPU"
+    if importlib.util.find_spec("tensorrt_llm") is None:
+        return "builtin", "the model is a checkpoint and TensorRT-LLM is not installed"
+    return "trtllm", "the model is a checkpoint, and TensorRT-LLM and a GPU are present"
+
+
+def get_backend(name: str) -> Backend:
+    if name in BACKENDS:
+        return cast(Backend, importlib.import_module(f"tokenmill.executors.{name}"))
+    return CustomBackend(name)
+
+
+def make_setup(
+    job: Job, model: ModelFiles | None = None, *, has_gpu: bool, streaming: bool = False, num_nodes: int = 1
+) -> Setup:
+    """Resolve `engine.backend` and make the checks that all backends share. `Backend.inspect` makes the rest."""
+    model = model or locate_model(job.engine)
+    backend, _ = choose_backend(job.engine, model, has_gpu)
+    engine = job.engine.model_copy(update={"backend": backend})
+    setup = Setup(engine=engine, sampling=job.sampling, model=model, streaming=streaming, num_nodes=num_nodes)
+    if backend in BACKENDS:
+        _check_model_kind(setup)
+        _check_stops(setup)
+        refuse_other_backends_settings(setup)
+    return setup
+
+
+def _check_model_kind(setup: Setup) -> None:
+    if setup.model.is_tensorrt and setup.engine.backend != "tensorrt":
+        raise InvalidJob(
+            f"engine.model: {setup.model.folder} was written by TensorRT-LLM's tools, but the {setup.engine.backend} "
+            "backend loads Hugging Face checkpoints. Name the checkpoint, or set engine.backend: tensorrt"
+        )
+
+
+def _check_stops(setup: Setup) -> None:
+    model, sampling = setup.model, setup.sampling
+    only_scores = sampling.max_tokens == 0 and "max_tokens" not in sampling.columns
+    always_ignores_eos = sampling.ignore_eos and "ignore_eos" not in sampling.columns
+    if not (model.eos_ids or only_scores or always_ignores_eos):
+        raise InvalidJob(
+            f"{model.folder} names no EOS id, so no answer would ever end before max_tokens. Set engine.tokenizer to "
+            "the checkpoint that the model came from, or engine.eos_ids, or sampling.ignore_eos: true"
+        )
+    for option in ("stop", "json_schema", "regex", "choices"):
+        if sampling.uses(option) and model.tokenizer_folder is None:
+            raise InvalidJob(f"sampling.{option} needs a tokenizer, and {model.folder} has none: set engine.tokenizer")
