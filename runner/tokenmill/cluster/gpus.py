@@ -1,0 +1,81 @@
+"""The GPUs that this process can see, found without CUDA."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pynvml
+
+from tokenmill.errors import InvalidJob
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One device, as one process sees it."""
+
+    name: str
+    """What CUDA_VISIBLE_DEVICES calls it there. Under cgroups, several GPUs of a node may each be called 0."""
+    uuid: str | None = None
+    """None where there is no driver to ask."""
+
+    @property
+    def identity(self) -> str:
+        return self.uuid or self.name
+
+
+def visible_gpus(device: str = "auto") -> tuple[Gpu, ...]:
+    """The GPUs for a job with this `engine.device`."""
+    if device == "cpu":
+        return ()
+    gpus = select_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), _installed_uuids())
+    if device == "cuda" and not any(gpu.uuid for gpu in gpus):
+        raise InvalidJob("engine.device is cuda, but no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    return gpus
+
+
+def has_gpu(device: str = "auto") -> bool:
+    """Whether a driver vouches for any visible GPU."""
+    return device != "cpu" and any(gpu.uuid for gpu in visible_gpus())
+
+
+def select_gpus(selection: str | None, uuids: Sequence[str] | None) -> tuple[Gpu, ...]:
+    """Read CUDA_VISIBLE_DEVICES as CUDA does: indices or UUIDs, up to the first entry that names no device.
+
+    With no driver (`uuids` is None), the entries are taken on trust.
+    """
+    if selection is None:
+        return tuple(Gpu(str(index), uuid) for index, uuid in enumerate(uuids or ()))
+    gpus: dict[str, Gpu] = {}
+    for name in map(str.strip, selection.split(",")):
+        gpu = _find_gpu(name, uuids)
+        if gpu is None:
+            break
+        gpus.setdefault(gpu.identity, gpu)
+    return tuple(gpus.values())
+
+
+def _find_gpu(name: str, uuids: Sequence[str] | None) -> Gpu | None:
+    if not (name.isdecimal() or name.startswith(("GPU-", "MIG-"))):
+        return None
+    if uuids is None:
+        return Gpu(name)
+    if name.startswith("MIG-"):
+        return Gpu(name, name)
+    if name.isdecimal():
+        return Gpu(name, uuids[int(name)]) if int(name) < len(uuids) else None
+    matches = [uuid for uuid in uuids if uuid.startswith(name)]
+    return Gpu(name, matches[0]) if len(matches) == 1 else None
+
+
+def _installed_uuids() -> list[str] | None:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+    except pynvml.NVMLError as error:
+        raise InvalidJob(f"the NVIDIA driver cannot list this node's GPUs ({error}): check nvidia-smi") from error
+    finally:
+        pynvml.nvmlShutdown()
