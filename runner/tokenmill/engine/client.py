@@ -1,0 +1,172 @@
+"""One life of an engine, as its rank sees it."""
+
+import contextlib
+import dataclasses
+import queue
+import shutil
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import pyarrow as pa
+
+from tokenmill.cluster.engine_command import engine_command
+from tokenmill.cluster.placement import Place
+from tokenmill.engine.channel import (
+    SETUP_VARIABLE,
+    Broken,
+    Cancel,
+    Channel,
+    Loaded,
+    Parcel,
+    Pulse,
+    Submit,
+    encode_setup,
+)
+from tokenmill.engine.clock import WatchClock
+from tokenmill.engine.keeper import KeptProcess, make_scratch
+from tokenmill.errors import JobFailed
+from tokenmill.executors.protocol import Blueprint, ExecutorStats, Limits, Setup
+
+_LOG_TAIL_BYTES = 1000
+
+
+class EngineFailure(JobFailed):
+    """The engine died, hung or could not load."""
+
+    job_is_at_fault = False
+    """The backend refused the job, so another try would end the same way."""
+
+
+class EngineClient:
+    """Starts the engine and returns at once. `wake` is called, from another thread, when `collect` has news."""
+
+    def __init__(self, setup: Setup, blueprint: Blueprint, place: Place, log: Path, wake: Callable[[], None]) -> None:
+        self.limits: Limits | None = None
+        """None until the engine has loaded."""
+        self.stats = ExecutorStats()
+        self.num_orders = 0
+        """The calls of `submit` and `cancel` so far."""
+        self.num_orders_obeyed = 0
+        """How many of them `stats` reflects."""
+        self._settings, self._log, self._wake = setup.engine, log, wake
+        self._inbox: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
+        self._channel: Channel | None = None
+        self._failure: EngineFailure | None = None
+        self._clock = WatchClock()
+        self._progressed_at, self._had_work = 0.0, False
+
+        scratch = make_scratch()
+        socket_path = str(scratch / "socket")
+        self._listener = socket.socket(socket.AF_UNIX)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(shutil.rmtree, scratch)
+            on_failure.callback(self._listener.close)
+            self._listener.bind(socket_path)
+            self._listener.listen()
+            environment = {"PYTHONUNBUFFERED": "1", **blueprint.environment, SETUP_VARIABLE: encode_setup(setup)}
+            argv = [sys.executable, "-m", "tokenmill.engine.process", socket_path]
+            command = engine_command(place, dataclasses.replace(blueprint, environment=environment), argv, scratch)
+            with log.open("ab") as file:
+                self._log_start = file.tell()
+                self._process = KeptProcess(command.argv, command.environment, scratch, file)
+            on_failure.pop_all()
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def submit(self, requests: pa.RecordBatch) -> None:
+        self._order(Submit(), requests)
+
+    def cancel(self, rows: list[int]) -> None:
+        self._order(Cancel(rows=rows), None)
+
+    def collect(self, *, has_work: bool) -> list[pa.RecordBatch]:
+        """The completions that have arrived. Once there are no more from an engine that is lost, `EngineFailure`."""
+        if self._failure:
+            raise self._failure
+        now, status = self._clock.now(), self._process.wait()
+        if self.limits and not (has_work and self._had_work):
+            self._progressed_at = now
+        self._had_work = has_work
+        batches = []
+        for _ in range(self._inbox.qsize()):
+            message, completions = self._inbox.get()
+            if isinstance(message, Loaded):
+                self.limits, self._progressed_at = message.limits, now
+            elif isinstance(message, Pulse):
+                if completions is not None or _work_done(message.stats) != _work_done(self.stats):
+                    self._progressed_at = now
+                self.stats, self.num_orders_obeyed = message.stats, message.num_orders
+                batches += [] if completions is None else [completions]
+            elif isinstance(message, Broken):
+                self._fail(f"failed: {message.cause}", job_is_at_fault=message.job_is_at_fault and not self.limits)
+            else:
+                self._fail_by_exit(self._process.wait(0.5))
+        if status is not None and self._listener_is_unanswered():
+            self._fail_by_exit(status)
+        self._judge_silence(now - self._progressed_at)
+        if self._failure and not batches:
+            raise self._failure
+        return batches
+
+    def close(self, grace_seconds: float = 0) -> None:
+        """Give the executor this long to close by itself, and then end whatever is left. Safe to repeat."""
+        if self._listener.fileno() < 0:
+            return
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join(1)
+        self._listener.close()
+        if self._channel:
+            self._channel.close()
+            self._process.wait(0 if self._failure else grace_seconds)
+        self._process.end()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            connection, _ = self._listener.accept()
+            self._channel = Channel(connection, self._deliver)
+
+    def _deliver(self, parcel: Parcel) -> None:
+        self._inbox.put(parcel)
+        self._wake()
+
+    def _listener_is_unanswered(self) -> bool:
+        """An engine that connected before it died has last words on their way."""
+        self._acceptor.join(0.1)
+        return self._channel is None
+
+    def _order(self, message: Submit | Cancel, batch: pa.RecordBatch | None) -> None:
+        self._acceptor.join()
+        assert self._channel, "the engine has not loaded"
+        self._channel.send(message, batch)
+        self.num_orders += 1
+
+    def _judge_silence(self, seconds: float) -> None:
+        if self.limits is None and seconds > self._settings.load_seconds:
+            self._fail(f"did not load within {self._settings.load_seconds:g} s (engine.load_seconds)")
+        if self.limits is not None and seconds > self._settings.stall_seconds:
+            self._fail(f"made no progress for {self._settings.stall_seconds:g} s (engine.stall_seconds)")
+
+    def _fail_by_exit(self, status: int | None) -> None:
+        if status == 128 + signal.SIGKILL:
+            ending = "was killed (SIGKILL), as happens when the host runs out of memory"
+        else:
+            ending = f"exited with status {status}" if status else "exited"
+        with contextlib.suppress(OSError), self._log.open("rb") as file:
+            file.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            if lines := file.read().decode(errors="replace").strip().splitlines():
+                ending += ". Its last words:\n    " + "\n    ".join(lines[-5:])
+        self._fail(ending)
+
+    def _fail(self, what_it_did: str, *, job_is_at_fault: bool = False) -> None:
+        if self._failure is None:
+            self._failure = EngineFailure(f"the engine {what_it_did}")
+            self._failure.job_is_at_fault = job_is_at_fault
+
+
+def _work_done(stats: ExecutorStats) -> tuple[int, int]:
+    return stats.steps, stats.generated_tokens

@@ -1,0 +1,112 @@
+"""The engine's process: builds the executor and drives it for the rank at the other end of a socket.
+
+python -m tokenmill.engine.process SOCKET
+"""
+
+import faulthandler
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import time
+import traceback
+
+import pyarrow as pa
+
+from tokenmill.engine.channel import (
+    SETUP_VARIABLE,
+    Broken,
+    Cancel,
+    Channel,
+    Closed,
+    Loaded,
+    Parcel,
+    Pulse,
+    decode_setup,
+)
+from tokenmill.errors import InvalidJob, TokenmillError
+from tokenmill.executors.backends import get_backend
+from tokenmill.executors.protocol import Executor, leads
+
+_PULSE_SECONDS = 0.05
+_IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its workers alive and notices dead ones
+
+
+def serve(executor: Executor, channel: Channel, inbox: queue.SimpleQueue[Parcel]) -> None:
+    """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
+    in_flight: set[int] = set()
+    num_orders, pulsed_at = 0, 0.0
+    while True:
+        for message, requests in _take_all(inbox, 0 if in_flight else _IDLE_SECONDS):
+            if isinstance(message, Closed):
+                return
+            if isinstance(message, Cancel):
+                executor.cancel(message.rows)
+                in_flight.difference_update(message.rows)
+            elif requests is not None:
+                executor.submit(requests)
+                in_flight.update(requests["row"].to_numpy().tolist())
+            num_orders += 1
+        completions = executor.poll(_PULSE_SECONDS if in_flight else 0)
+        if len(completions):
+            _strike_off(completions, in_flight)
+        if len(completions) or not in_flight or time.monotonic() - pulsed_at >= _PULSE_SECONDS:
+            channel.send(Pulse(stats=executor.stats(), num_orders=num_orders), completions or None)
+            pulsed_at = time.monotonic()
+
+
+def _take_all(inbox: queue.SimpleQueue[Parcel], timeout_seconds: float) -> list[Parcel]:
+    try:
+        parcels = [inbox.get(timeout=timeout_seconds)]
+    except queue.Empty:
+        return []
+    return parcels + [inbox.get() for _ in range(inbox.qsize())]
+
+
+def _strike_off(completions: pa.RecordBatch, in_flight: set[int]) -> None:
+    """An executor that answers a row twice, or one that it was never given, must not reach the results."""
+    if completions["finish_reason"].null_count:
+        completions = completions.filter(completions["finish_reason"].is_valid())
+    rows, samples = completions["row"].to_numpy(), completions["sample"].to_numpy()
+    finished = rows[samples == 0].tolist()
+    if not in_flight.issuperset(rows.tolist()) or len(set(finished)) != len(finished):
+        raise RuntimeError("the executor answered a row twice, or one that was not in flight")
+    in_flight.difference_update(finished)
+
+
+def _connect(path: str, inbox: queue.SimpleQueue[Parcel]) -> Channel:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(path)
+    return Channel(connection, inbox.put)
+
+
+def main(socket_path: str) -> None:
+    faulthandler.enable()
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    inbox: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
+    channel = None
+    try:
+        setup = decode_setup(os.environ[SETUP_VARIABLE])
+        executor = get_backend(setup.engine.backend).load(setup)
+        if leads(executor):
+            channel = _connect(socket_path, inbox)
+            channel.send(Loaded(limits=executor.limits))
+            serve(executor, channel, inbox)
+        executor.close()
+    except BaseException as error:
+        try:
+            traceback.print_exc()
+            cause = str(error) if isinstance(error, TokenmillError) else f"{type(error).__name__}: {error}"
+            channel = channel or _connect(socket_path, inbox)
+            channel.send(Broken(cause=cause, job_is_at_fault=isinstance(error, InvalidJob)))
+            channel.close(flush_seconds=5)
+        finally:
+            os._exit(1)  # an orderly exit would wait in MPI_Finalize for processes that wait for this one
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
