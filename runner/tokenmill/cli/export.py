@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenmill.cli.arguments import OutFolder
+
+
+def export(
+    out: OutFolder,
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help=".parquet or .jsonl, or .csv or .npy for token ids.", show_default=False),
+    ],
+    pad_id: Annotated[int, typer.Option(help="What fills a .npy after the end of an answer.")] = -1,
+    partial: Annotated[bool, typer.Option("--partial", help="Export what an unfinished job has so far.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Write the results as one file, in input order."""
+    from tokenmill.stats.wording import counted, size
+    from tokenmill.store.export import export_results
+
+    results = export_results(out, file, pad_id=pad_id, partial=partial, overwrite=overwrite)
+    suffix = file.suffix.lower()
+    print(
+        f"Wrote {counted(results.num_rows, 'row')} ({counted(len(results), 'sample')}) to {file}, {size(file.stat().st_size)}."
+    )
+    if suffix == ".npy":
+        print(f"The array is int32 [rows, samples, length], padded on the right with {pad_id}.")
+    if results.error_rows:
+        shown_as = {".csv": "empty lines", ".npy": "nothing but padding"}.get(suffix, "finish_reason error")
+        print(f"It includes {counted(results.error_rows, 'error row')}, with {shown_as}.")

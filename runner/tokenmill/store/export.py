@@ -1,0 +1,129 @@
+"""A job's results as one file, in input order."""
+
+import base64
+import json
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from datetime import date, time
+from functools import partial as bind
+from os import PathLike
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from tokenmill.errors import InvalidJob
+from tokenmill.store.folder import OutputFolder
+from tokenmill.store.part import PARQUET_OPTIONS
+from tokenmill.store.results import Results
+from tokenmill.store.staging import explain_write_error
+
+_BY_POSITION = (".csv", ".npy")
+_NPY_BLOCK_IDS = 1 << 22
+
+
+def export_results(
+    out: str | PathLike[str],
+    file: str | PathLike[str],
+    *,
+    pad_id: int = -1,
+    partial: bool = False,
+    overwrite: bool = False,
+) -> Results:
+    """Write `file` in the format that its name ends in. It appears whole or not at all."""
+    folder, target = OutputFolder(Path(out)), Path(file)
+    writers: dict[str, Callable[[Results, BinaryIO], None]] = {
+        ".parquet": _write_parquet,
+        ".jsonl": _write_jsonl,
+        ".csv": _write_csv,
+        ".npy": bind(_write_npy, pad_id=pad_id),
+    }
+    suffix = target.suffix.lower()
+    if suffix not in writers:
+        raise InvalidJob(f"cannot export to {target}: the name must end in one of {', '.join(writers)}")
+    if target.resolve().is_relative_to(folder.data.resolve()):
+        raise InvalidJob(f"cannot export to {target}: in {folder.data} it would double every row")
+    if os.path.lexists(target) and not overwrite:
+        raise InvalidJob(f"{target} exists. Choose another name, or pass --overwrite")
+    if not -(2**31) <= pad_id < 2**31:
+        raise InvalidJob(f"the pad id {pad_id} does not fit into int32")
+    results = Results(folder, partial=partial, scratch=target.parent)
+    if suffix in _BY_POSITION and not results.is_complete:
+        raise InvalidJob(f"a {suffix} file has no row numbers, so it needs a finished job. Use .parquet or .jsonl")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tokenmill-export-", dir=target.parent) as staging:
+            with Path(staging, target.name).open("wb") as sink:
+                writers[suffix](results, sink)
+                sink.flush()
+                os.fsync(sink.fileno())
+            Path(staging, target.name).replace(target)
+    except OSError as error:
+        raise explain_write_error(error, target) from error
+    return results
+
+
+def _write_parquet(results: Results, sink: BinaryIO) -> None:
+    with pq.ParquetWriter(sink, results.schema, **PARQUET_OPTIONS) as writer:
+        for table in results.tables():
+            writer.write_table(table)
+
+
+def _write_jsonl(results: Results, sink: BinaryIO) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json).encode
+    for batch in results.batches():
+        for line in batch.to_pylist():
+            try:
+                text = encode(line)
+            except ValueError:
+                text = encode(_finite(line))
+            sink.write(f"{text}\n".encode())
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has neither NaN nor infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _write_csv(results: Results, sink: BinaryIO) -> None:
+    """As TensorRT-LLM's executor examples write it. An error row's lines are empty."""
+    for batch in results.batches(["output_ids"]):
+        lines = pc.binary_join(batch["output_ids"].cast(pa.list_(pa.string())), ", ").fill_null("")
+        sink.write("\n".join([*lines.to_pylist(), ""]).encode())
+
+
+def _write_npy(results: Results, sink: BinaryIO, pad_id: int) -> None:
+    """Padded on the right, to the most samples and the longest answer."""
+    num_samples = length = 0
+    for table in results.unordered(["sample", "output_ids"]):
+        num_samples = max(num_samples, pc.max(table["sample"]).as_py() + 1)
+        length = max(length, pc.max(pc.list_value_length(table["output_ids"])).as_py() or 0)
+    shape = (results.num_rows, num_samples, length)
+    np.lib.format.write_array_header_1_0(sink, {"descr": "<i4", "fortran_order": False, "shape": shape})
+    lines_per_block = max(1, _NPY_BLOCK_IDS // max(1, length))
+    for table in results.tables(["row", "sample", "output_ids"]):
+        rows = table["row"].to_numpy()
+        lines, end = rows * num_samples + table["sample"].to_numpy(), (rows[-1] + 1) * num_samples
+        for start in range(lines[0], end, lines_per_block):
+            block = np.full((min(lines_per_block, end - start), length), pad_id, "<i4")
+            first, stop = np.searchsorted(lines, [start, start + len(block)])
+            answers = table["output_ids"][first:stop].combine_chunks()
+            lengths = np.zeros(len(block), np.int64)
+            lengths[lines[first:stop] - start] = pc.list_value_length(answers).fill_null(0).to_numpy()
+            block[np.arange(length) < lengths[:, None]] = answers.flatten().to_numpy()
+            sink.write(block.tobytes())

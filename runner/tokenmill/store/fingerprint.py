@@ -1,0 +1,117 @@
+"""All that a job's results depend on, by name, so that a refusal to resume can say what changed.
+
+A setting counts unless it is listed here as harmless, so that a new one is safe from the start.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from tokenmill.data.files import digest_file
+from tokenmill.executors.protocol import Setup
+from tokenmill.job.spec import Job
+from tokenmill.store.redact import redact
+
+Fingerprint = dict[str, str]
+
+_MAY_CHANGE = {
+    "input": {"path", "limit", "too_long", "window_mb"},
+    "output": {"path", "commit_seconds", "part_mb"},
+    "sampling": {"timeout_seconds"},
+    "engine": {
+        *("device", "mode", "tensor_parallel", "pipeline_parallel", "expert_parallel"),
+        *("max_batch_size", "max_batch_tokens", "max_sequence_tokens", "kv_fraction", "kv_tokens", "gpu_memory_gb"),
+        *("prefix_reuse", "chunked_prefill", "scheduler_policy", "multi_block_mode", "cuda_graphs"),
+        *("load_seconds", "stall_seconds", "trust_remote_code", "executor_worker"),
+        *("medusa_choices", "eagle", "lookahead"),  # these only guess ahead what greedy decoding would choose
+    },
+}
+# These count by what they resolve to, so that a moved model or a spelt-out default is no change.
+_RESOLVED = {
+    "input": {"column", "format"},
+    "output": {"columns", "text"},
+    "engine": {"model", "revision", "tokenizer", "eos_ids", "backend", "dtype", "options"},
+}
+_WEIGHT_PATTERNS = ("*.engine", "*.safetensors", "*.bin")  # the first kind present is the one that gets loaded
+_MODEL_PATTERNS = ("config.json", "*quant*.json", "*.index.json", "*.py")
+_TOKENIZER_PATTERNS = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "*.tiktoken", "chat_template.*")
+_LONGEST_VALUE = 200
+_CHANGES_NAMED = 8
+
+
+def job_fingerprint(
+    job: Job, setup: Setup, dataset: Mapping[str, str], schema: pa.Schema, *, has_gpu: bool
+) -> Fingerprint:
+    fingerprint = {
+        f"{section}.{name}": _describe(value)
+        for section, harmless in _MAY_CHANGE.items()
+        for name, value in getattr(job, section).model_dump(mode="json").items()
+        if name not in harmless | _RESOLVED.get(section, set())
+    }
+    options = redact(job.engine.model_dump(mode="json")["options"])
+    fingerprint |= {f"engine.options.{name}": _describe(value) for name, value in options.items()}
+    fingerprint |= {
+        "engine.backend": setup.engine.backend,
+        "engine.dtype": _precision(setup, has_gpu),
+        "engine.eos_ids": _describe(sorted(setup.model.eos_ids)),
+        "output columns": ", ".join(schema.names),
+    }
+    fingerprint |= {f"input {name}": value for name, value in dataset.items()}
+    return fingerprint | _model_files(setup)
+
+
+def digest_of(fingerprint: Fingerprint) -> str:
+    return _digest(json.dumps(fingerprint, sort_keys=True).encode())
+
+
+def describe_changes(old: Fingerprint, new: Fingerprint) -> list[str]:
+    changes = []
+    for name in old | new:
+        if old.get(name) == new.get(name):
+            continue
+        if name not in old or name not in new:
+            changes.append(f"{name} is {'new' if name in new else 'gone'}")
+        elif " file " in name:
+            changes.append(f"{name} has changed")
+        else:
+            changes.append(f"{name} was {old[name]} and is now {new[name]}")
+    unnamed = len(changes) - _CHANGES_NAMED
+    return changes if unnamed <= 1 else [*changes[:_CHANGES_NAMED], f"and {unnamed:,} more changes"]
+
+
+def _precision(setup: Setup, has_gpu: bool) -> str:
+    engine, config = setup.engine, setup.model.config
+    if engine.dtype != "auto" or setup.model.is_tensorrt:
+        return engine.dtype
+    if engine.device == "cpu" or not has_gpu:
+        return "float32"
+    return "float16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bfloat16"
+
+
+def _model_files(setup: Setup) -> Fingerprint:
+    """A hub snapshot counts by its files too, so that a copy of it in a plain folder is the same model."""
+    model = setup.model
+    files = _matching(model.folder, _MODEL_PATTERNS)
+    if setup.engine.weights != "random":
+        files += next(filter(None, (_matching(model.folder, [pattern]) for pattern in _WEIGHT_PATTERNS)), [])
+    fingerprint = {f"model file {path.name}": digest_file(path) for path in files}
+    for path in _matching(model.tokenizer_folder, _TOKENIZER_PATTERNS) if model.tokenizer_folder else []:
+        fingerprint[f"tokenizer file {path.name}"] = _digest(path.read_bytes())
+    return fingerprint
+
+
+def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+
+
+def _describe(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:60]}... ({_digest(text.encode())})"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]

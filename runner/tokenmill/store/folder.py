@@ -1,0 +1,113 @@
+"""The name of everything in an output folder."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_PART_NAME = re.compile(r"part-(\d{4,})-(\d{5,})-\d{5,}\.parquet")
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    path: Path
+
+    @property
+    def data(self) -> Path:
+        return self.path / "data"
+
+    @property
+    def damaged(self) -> Path:
+        return self.path / "damaged"
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def job_file(self) -> Path:
+        return self.path / "job.yaml"
+
+    @property
+    def stats(self) -> Path:
+        return self.path / "stats.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def success(self) -> Path:
+        return self.path / "_SUCCESS"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def slurm(self) -> Path:
+        return self.path / "slurm"
+
+    @property
+    def state(self) -> Path:
+        return self.path / ".tokenmill"
+
+    @property
+    def stop_flag(self) -> Path:
+        """While this file exists, a run commits what it has and stops."""
+        return self.state / "stop"
+
+    @property
+    def exit_status(self) -> Path:
+        """tokenmill's own exit status, which launchers do not pass on faithfully."""
+        return self.state / "exit-status"
+
+    @property
+    def heartbeat(self) -> Path:
+        """Touched while the coordinator makes progress, for whoever started it."""
+        return self.state / "heartbeat"
+
+    @property
+    def attempts(self) -> Path:
+        return self.state / "attempts"
+
+    def attempt(self, number: int) -> Path:
+        return self.attempts / f"{number:04d}"
+
+    def attempt_numbers(self) -> list[int]:
+        return sorted(int(name) for name in _names_in(self.attempts) if name.isdecimal())
+
+    def part(self, attempt: int, rank: int, index: int) -> Path:
+        return self.data / f"part-{attempt:04d}-{rank:05d}-{index:05d}.parquet"
+
+    def parts(self) -> list[Path]:
+        """Oldest attempt first."""
+        return [self.data / name for name in _names_in(self.data) if _PART_NAME.fullmatch(name)]
+
+    def strangers(self) -> list[Path]:
+        """What is in data/ without being a part, and would be read as results by other tools."""
+        visible = (name for name in _names_in(self.data) if not name.startswith((".", "_")))
+        return [self.data / name for name in visible if not _PART_NAME.fullmatch(name)]
+
+    def create(self) -> None:
+        for folder in (self.state, self.logs):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def write_exit_status(self, status: int) -> None:
+        self.exit_status.write_text(f"{status}\n")
+
+    def read_exit_status(self) -> int | None:
+        try:
+            return int(self.exit_status.read_text())
+        except (FileNotFoundError, ValueError):
+            return None
+
+
+def author_of(part: Path) -> tuple[int, int]:
+    """The attempt and the rank that committed a part."""
+    _, attempt, rank, _ = part.name.split("-")
+    return int(attempt), int(rank)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(os.listdir(folder)) if folder.is_dir() else []

@@ -1,0 +1,38 @@
+"""What a running attempt tells the outside."""
+
+import time
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from tokenmill.store.folder import OutputFolder
+
+
+class ReplicaStatus(BaseModel):
+    replica: int
+    node: str
+    state: str
+    rows: int = 0
+    """Finished in this attempt."""
+
+
+class Progress(BaseModel):
+    rows: int
+    """Of the whole job, earlier attempts included."""
+    error_rows: int
+    output_tokens_per_second: float | None = None
+    eta_seconds: float | None = None
+    replicas: list[ReplicaStatus] = []
+
+
+def progress_file(out: OutputFolder, attempt: int) -> Path:
+    return out.attempt(attempt) / "progress.json"
+
+
+def read_progress(out: OutputFolder) -> tuple[Progress, float] | None:
+    """The newest attempt's last word, and its age in seconds."""
+    path = progress_file(out, max(out.attempt_numbers(), default=0))
+    try:
+        return Progress.model_validate_json(path.read_bytes()), max(0.0, time.time() - path.stat().st_mtime)
+    except (OSError, ValidationError):
+        return None

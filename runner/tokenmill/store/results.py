@@ -1,0 +1,131 @@
+"""A job's results, for Python."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from tokenmill.errors import InvalidJob, JobFailed
+from tokenmill.store.folder import OutputFolder
+from tokenmill.store.manifest import read_manifest
+from tokenmill.store.ordering import in_input_order
+from tokenmill.store.part import DamagedPart, open_part
+from tokenmill.store.survey import Survey
+
+_BATCH_BYTES = 2 << 20
+_ORDER = ("row", "sample")
+
+
+@dataclass(frozen=True)
+class Result:
+    """One sample of one row. What the job did not ask for is None."""
+
+    row: int
+    sample: int
+    finish_reason: Literal["stop", "length", "error"]
+    output_ids: list[int] | None
+    num_prompt_tokens: int | None
+    num_output_tokens: int | None
+    output_text: str | None = None
+    error_code: str | None = None
+    error: str | None = None
+    logprobs: list[float] | None = None
+    cumulative_logprob: float | None = None
+    top_ids: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_ids: list[list[int] | None] | None = None
+    prompt_top_logprobs: list[list[float] | None] | None = None
+    source: dict[str, Any] = field(default_factory=dict)
+    """The columns carried over from the input."""
+
+
+class Results:
+    """Always in input order. Iterating takes bounded memory, and temporary disk space if the results are large."""
+
+    def __init__(self, out: OutputFolder, *, partial: bool = False, scratch: Path | None = None) -> None:
+        manifest = read_manifest(out)
+        self.path = out.path
+        self._out, self._scratch = out, scratch
+        self._survey = Survey(manifest.job_digest, manifest.num_rows).read(out.parts(), check_bytes=0)
+        for part, fault in self._survey.faults.items():
+            raise _damaged(part, fault)
+        if not self.num_rows or not (partial or self.is_complete):
+            raise JobFailed(
+                f"{out.path} holds only {self.num_rows:,} of {manifest.num_rows:,} rows. Run the job to its end"
+                + (", or take what there is with --partial (in Python, partial=True)" if self.num_rows else "")
+            )
+        with open_part(next(iter(self._survey.sound))) as first:
+            self.schema: pa.Schema = first.schema
+
+    @property
+    def is_complete(self) -> bool:
+        return self._survey.is_complete
+
+    @property
+    def num_rows(self) -> int:
+        """Input rows, error rows included. `len` counts their samples."""
+        return self._survey.tally.rows
+
+    @property
+    def error_rows(self) -> int:
+        return self._survey.tally.error_rows
+
+    @property
+    def stats(self) -> dict[str, Any] | None:
+        """stats.json, which is missing while the job runs."""
+        return json.loads(self._out.stats.read_bytes()) if self._out.stats.exists() else None
+
+    def __len__(self) -> int:
+        return self._survey.tally.samples
+
+    def __iter__(self) -> Iterator[Result]:
+        own = [each.name for each in fields(Result) if each.name != "source" and each.name in self.schema.names]
+        for batch in self.batches():
+            for line in batch.to_pylist():
+                yield Result(**{name: line.pop(name) for name in own}, source=line)
+
+    def table(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """Everything at once, in memory."""
+        return pa.concat_tables(self.tables(columns))
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """A few megabytes at a time."""
+        for table in self.tables(columns):
+            yield from table.to_batches(max(1, len(table) * _BATCH_BYTES // table.nbytes))
+
+    def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """Tens of megabytes at a time, each with all the samples of its rows."""
+        names = list(columns or self.schema.names)
+        for name in names:
+            if name not in self.schema.names:
+                raise InvalidJob(f"the results have no column {name}. They have: {', '.join(self.schema.names)}")
+        unordered = self.unordered(list(dict.fromkeys([*names, *_ORDER])))
+        rows = range(self._survey.committed.capacity)
+        for table in in_input_order(unordered, rows, self._survey.decoded_bytes, self._scratch):
+            yield table.select(names).replace_schema_metadata(self.schema.metadata)
+
+    def unordered(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """As the parts hold them, which is quickest and needs no disk space."""
+        for path in sorted(self._survey.sound):
+            try:
+                with open_part(path) as part:
+                    part.check()
+                    yield from part.tables(list(columns) if columns else None)
+            except DamagedPart as fault:
+                raise _damaged(path, str(fault)) from None
+            except FileNotFoundError:
+                raise JobFailed(f"{path} was removed while the results were being read") from None
+
+
+def read_results(out: str | PathLike[str], *, partial: bool = False) -> Results:
+    """Open a job's output folder. An unfinished job is refused unless `partial` is set."""
+    return Results(OutputFolder(Path(out)), partial=partial)
+
+
+def _damaged(part: Path, fault: str) -> JobFailed:
+    return JobFailed(f"{part} is damaged: {fault}. Delete it, and run the job again to replace its rows")

@@ -1,0 +1,72 @@
+"""Proof that an output folder holds every row and sample once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.store.folder import OutputFolder
+from tokenmill.store.manifest import Manifest, read_manifest
+from tokenmill.store.part import DamagedPart, Part, open_part
+from tokenmill.store.survey import EVERY_BYTE, Survey
+
+_RANGES_NAMED = 5
+_ROWS_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Verdict:
+    survey: Survey
+    problems: list[str]
+
+
+def verify_output(out: OutputFolder) -> Verdict:
+    """Checksum and decode every part. Changes nothing."""
+    manifest = read_manifest(out)
+    survey = Survey(manifest.job_digest, manifest.num_rows).read(out.parts(), EVERY_BYTE)
+    for path in survey.sound:
+        try:
+            with open_part(path) as part:
+                _check_samples(part, _samples_per_row(manifest))
+        except DamagedPart as fault:
+            survey.faults[path] = str(fault)
+        except FileNotFoundError:
+            survey.faults[path] = "it was removed meanwhile"
+    problems = [f"{path} is damaged: {fault}" for path, fault in sorted(survey.faults.items())]
+    problems += [f"{path} is not one of the job's parts, but would be read as results" for path in out.strangers()]
+    if missing := manifest.num_rows - len(survey.committed):
+        problems.append(f"{missing:,} of {manifest.num_rows:,} rows are missing: {_first_gaps(survey)}")
+    return Verdict(survey, problems)
+
+
+def _samples_per_row(manifest: Manifest) -> int | None:
+    """None where it varies by row."""
+    sampling = manifest.job["sampling"]
+    return (sampling["n"] or sampling["beam_width"]) if {"n", "beam_width"}.isdisjoint(sampling["columns"]) else None
+
+
+def _check_samples(part: Part, samples_per_row: int | None) -> None:
+    """Each row's samples must count up from 0, with nothing in between."""
+    numbers = np.concatenate([[table["row"].to_numpy(), table["sample"].to_numpy()] for table in part.tables()], axis=1)
+    rows, samples = numbers
+    starts = np.flatnonzero(np.diff(rows, prepend=-1))
+    counts = np.diff(starts, append=len(rows))
+    wrong = samples != np.arange(len(rows)) - np.repeat(starts, counts)
+    if samples_per_row:
+        wrong[starts] |= counts != samples_per_row
+    if wrong.any():
+        raise DamagedPart(f"row {rows[wrong.argmax()]} does not have each of its samples once")
+    if len(np.unique(rows[starts])) < len(starts):
+        raise DamagedPart("it holds a row twice")
+
+
+def _first_gaps(survey: Survey) -> str:
+    committed = survey.committed
+    edges: list[int] = []
+    for start in range(0, committed.capacity, _ROWS_AT_ONCE):
+        missing = committed.missing(start, min(start + _ROWS_AT_ONCE, committed.capacity))
+        edges += (start + np.flatnonzero(np.diff(missing, prepend=len(edges) % 2 == 1)))[: 4 * _RANGES_NAMED].tolist()
+        if len(edges) > 2 * _RANGES_NAMED:
+            break
+    gaps = list(zip(edges[::2], [*edges[1::2], committed.capacity], strict=False))
+    named = [str(first) if stop == first + 1 else f"{first}-{stop - 1}" for first, stop in gaps[:_RANGES_NAMED]]
+    return ", ".join(named) + (" and more" if len(gaps) > _RANGES_NAMED else "")
