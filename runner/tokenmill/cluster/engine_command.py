@@ -17,6 +17,7 @@ from tokenmill.cluster.placement import Place
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Blueprint
 
+PLUGIN_VARIABLE = "TOKENMILL_SRUN_MPI"
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "fuse", "panfs", "wekafs", "afs")
 
 
@@ -71,22 +72,25 @@ def _slurm_step(place: Place, mpi: Mpi, argv: Sequence[str], environment: dict[s
         "--cpu-bind=none",
         "--kill-on-bad-exit=1",
         "--distribution=block",
-        f"--mpi={os.environ.get('TOKENMILL_ENGINE_MPI') or mpi.srun_plugin}",
+        f"--mpi={_plugin(mpi)}",
         f"--nodes={len(place.nodes)}",
         f"--nodelist={','.join(place.nodes)}",
         f"--ntasks={place.num_gpus}",
         f"--ntasks-per-node={len(place.gpus)}",
     ]
     if step_request.FOLDER_VARIABLE in environment:
-        # The batch script's environment is not ours, so the settings travel as arguments.
-        settings = [f"{name}={value}" for name, value in environment.items() if os.environ.get(name) != value]
-        request = [*options, "--", "env", *settings, *argv]
-        return [sys.executable, "-m", step_request.__name__, *request]
+        changed = [name for name, value in environment.items() if os.environ.get(name) != value]
+        return [sys.executable, "-m", step_request.__name__, ",".join(changed), *options, "--", *argv]
     if not shutil.which("srun"):
         raise InvalidJob(
             "an engine across nodes needs srun, which is not on PATH: in a container, use tokenmill submit"
         )
     return ["srun", *options, "--export=ALL", *argv]
+
+
+def _plugin(mpi: Mpi) -> str:
+    """The ranks' own plugin is known to work here, so it serves an engine with the same library."""
+    return mpi.srun_plugin if mpi != find_mpi() else os.environ.get(PLUGIN_VARIABLE, mpi.srun_plugin)
 
 
 def _host_list(place: Place, mpi: Mpi, argv: Sequence[str], environment: dict[str, str]) -> list[str]:

@@ -1,9 +1,10 @@
 """Stands in for srun inside a container, by asking the batch script to start the step.
 
-    python -m tokenmill.cluster.step_request SRUN_OPTION... -- COMMAND...
+    python -m tokenmill.cluster.step_request VARIABLE,... SRUN_OPTION... -- COMMAND...
 
-A request is a folder in the one that the script watches. `options` and `command` hold NUL-terminated words, and
-`wanted` asks for the step. The script answers with `status`, and ends the step once `wanted` is gone.
+A request is a folder in the one that the script watches. `settings`, `options` and `command` hold NUL-terminated
+words, and `wanted` asks for the step. The script answers with `status`, and ends the step once `wanted`
+is gone.
 """
 
 import os
@@ -17,9 +18,10 @@ from pathlib import Path
 FOLDER_VARIABLE = "TOKENMILL_STEP_REQUESTS"
 
 
-def run_step(options: Sequence[str], command: Sequence[str]) -> int:
+def run_step(variables: Sequence[str], options: Sequence[str], command: Sequence[str]) -> int:
     request = Path(tempfile.mkdtemp(prefix="step-", dir=os.environ[FOLDER_VARIABLE]))
-    for name, words in (("options", options), ("command", command)):
+    settings = [f"{name}={os.environ[name]}" for name in variables if name]
+    for name, words in (("settings", settings), ("options", options), ("command", command)):
         (request / name).write_bytes(b"".join(os.fsencode(word) + b"\0" for word in words))
     wanted = request / "wanted"
     wanted.touch()
@@ -32,4 +34,4 @@ def run_step(options: Sequence[str], command: Sequence[str]) -> int:
 
 if __name__ == "__main__":
     divide = sys.argv.index("--")
-    sys.exit(run_step(sys.argv[1:divide], sys.argv[divide + 1 :]))
+    sys.exit(run_step(sys.argv[1].split(","), sys.argv[2:divide], sys.argv[divide + 1 :]))
