@@ -1,26 +1,74 @@
 """Where a job reads and writes."""
 
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from tokenmill.job.sampling import Text
 from tokenmill.job.section import OneOrMore, Section
+
+Format = Literal["parquet", "arrow", "npy", "jsonl", "json", "csv", "tsv"]
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[a-zA-Z][\w+.-]*://", path) is not None
+
+
+class Message(Section):
+    """One turn of a chat."""
+
+    role: Text
+    """`system`, `user` or `assistant`."""
+    content: str
+    """Jinja over the row's columns."""
 
 
 class Input(Section):
     """The prompts."""
 
-    path: OneOrMore[str] = Field(min_length=1)
+    path: OneOrMore[Text] = Field(min_length=1)
     """A file, folder, glob or URL, or a list of them, relative to the file that says it."""
+    format: Format | None = None
+    """By default, what each file's name says."""
     column: str | None = None
     """The column of token ids, text or chat messages. Needed only where several could be the prompt."""
+    template: Text | Annotated[tuple[Message, ...], Field(min_length=1)] | None = None
+    """Jinja that makes the prompt from a row's columns: a string for plain text, or a list of `role` and `content`."""
+    chat_options: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the model's chat template, such as `enable_thinking: false`."""
+    pad_id: int | None = Field(None, ge=-(2**31), lt=2**31)
+    """An id to strip from both ends of each prompt, for padded ids that come without an `attention_mask` column."""
     limit: PositiveInt | None = None
     """Run only the first rows. It may be raised between attempts."""
     too_long: Literal["error", "keep_start", "keep_end"] = "error"
     """What becomes of a prompt that the model cannot hold: an error row, or a truncated prompt."""
-    window_mb: PositiveFloat = 128
-    """How much input is read and planned at a time. Rows in different windows share no prefill."""
+    max_row_mb: float = Field(16, gt=0, le=256)
+    """The largest prompt, and the longest line of a text file, in MiB."""
+    window_mb: PositiveFloat = 256
+    """How much input is read and planned at a time, in MiB. Rows in different windows share no prefill."""
+
+    @field_validator("path")
+    @classmethod
+    def _refuse_credentials(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        for url in map(urlsplit, filter(is_url, paths)):
+            has_login = url.password or (url.username and url.scheme.startswith("http"))
+            if has_login or any(
+                re.search("(?i)sig|token|key|secret|pass|cred", key) for key, _ in parse_qsl(url.query)
+            ):
+                raise ValueError(
+                    "this URL holds credentials, and the job is saved with its results. "
+                    "Put them in the environment instead, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+                )
+        return paths
+
+    @model_validator(mode="after")
+    def _refuse_two_prompts(self) -> "Input":
+        if self.column is not None and self.template is not None:
+            raise ValueError("give column or template, not both: a template names the columns that it uses")
+        return self
 
 
 class Output(Section):
@@ -31,10 +79,17 @@ class Output(Section):
     commit_seconds: PositiveFloat = 60
     """A finished row is safe on disk within this time."""
     part_mb: PositiveFloat = 64
-    """The size at which a replica starts its next Parquet part."""
+    """The size at which a replica starts its next Parquet part, in MiB."""
     columns: OneOrMore[str] | None = None
     """The input columns to carry over. By default, all."""
     text: bool | None = None
     """Write `output_text`. By default, when the prompts are text."""
     include_prompt: bool = False
     """Put the prompt in front of `output_ids` and `output_text`."""
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _refuse_url(cls, path: Any) -> Any:
+        if isinstance(path, str) and (not path or is_url(path)):
+            raise ValueError("should be a folder on a file system that every node shares")
+        return path

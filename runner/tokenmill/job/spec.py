@@ -27,3 +27,10 @@ class Job(Section):
     """Reorder rows so that shared prefixes meet and costly work starts first. Results are the same either way."""
     max_error_rate: float = Field(0.01, ge=0, le=1)
     """A finished job with a larger share of error rows exits with status 3."""
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Job.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}

@@ -1,0 +1,1 @@
+"""The way of a row outside the engine: read, plan, prepare and finish."""

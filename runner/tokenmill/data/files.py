@@ -1,0 +1,205 @@
+"""Finds the files that `input.path` names, here or behind a URL."""
+
+import fnmatch
+import hashlib
+import json
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+from urllib.parse import unquote
+
+import pyarrow as pa
+from pyarrow import fs
+
+from tokenmill.errors import InvalidJob
+from tokenmill.job.io import Format, is_url
+from tokenmill.job.mistakes import did_you_mean
+from tokenmill.job.spec import Job
+
+log = logging.getLogger(__name__)
+
+FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".npy": "npy",
+}
+_COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
+_ARROW_SCHEMES = ("s3", "gs", "gcs", "hdfs", "abfs", "abfss")
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 16, 2**16
+
+
+@dataclass(frozen=True)
+class InputFile:
+    filesystem: fs.FileSystem
+    path: str
+    shown: str
+    """The path or URL, for messages."""
+    name: str
+    """The path from the folder that holds the whole input, so a copy of the input has the same names."""
+    format: Format
+    partitions: dict[str, str | None]
+    """What Hive's `key=value` folders say of every row."""
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def open_stream(self) -> pa.NativeFile:
+        """From start to end, decompressed as the name says."""
+        return self.filesystem.open_input_stream(self.path)
+
+    def digest(self) -> str:
+        with self.open() as file:
+            return _digest(file)
+
+
+def digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return _digest(file)
+
+
+def _digest(file: IO[bytes]) -> str:
+    """The size, and a hash of a small file or of blocks spread over a large one, from its header to its footer."""
+    size, digest = file.seek(0, os.SEEK_END), hashlib.sha256()
+    if size <= 4 * _SAMPLED_BLOCKS * _BLOCK_BYTES:
+        spans = [(0, size)]
+    else:
+        last = size - _BLOCK_BYTES
+        spans = [(last * block // (_SAMPLED_BLOCKS - 1), _BLOCK_BYTES) for block in range(_SAMPLED_BLOCKS)]
+        file.seek(size - 8)
+        if (tail := file.read(8)).endswith(b"PAR1"):
+            footer_bytes = min(size, int.from_bytes(tail[:4], "little") + 8)
+            spans.append((size - footer_bytes, footer_bytes))
+    for start, length in spans:
+        file.seek(start)
+        digest.update(file.read(length))
+    return f"{size} bytes, {digest.hexdigest()[:24]}"
+
+
+def find_files(job: Job) -> list[InputFile]:
+    """Sorted by path. Empty files are left out."""
+    found: dict[str, tuple[fs.FileSystem, str, str, Format]] = {}
+    for location in job.input.path:
+        try:
+            filesystem, path = _connect(location)
+            root, formats = _expand(filesystem, path, job)
+        except (OSError, ValueError, ImportError) as error:
+            raise InvalidJob(f"input.path: cannot read {location}: {error}") from None
+        if not formats:
+            raise InvalidJob(f"input.path: {location} holds no data in any of {', '.join(FORMATS)}")
+        scheme = f"{location.partition('://')[0]}://" if is_url(location) and not is_url(path) else ""
+        found |= {scheme + file: (filesystem, file, root, kind) for file, kind in formats.items()}
+    top = posixpath.commonpath([f"/{root}" for _, _, root, _ in found.values()])
+    return [
+        InputFile(filesystem, path, shown, posixpath.relpath(f"/{path}", top), kind, _partitions(f"/{path}", top))
+        for shown, (filesystem, path, _, kind) in sorted(found.items())
+    ]
+
+
+def _connect(location: str) -> tuple[fs.FileSystem, str]:
+    if not is_url(location) or location.startswith("file://"):
+        return fs.LocalFileSystem(), unquote(location[7:]) if is_url(location) else location
+    if location.partition("://")[0] in _ARROW_SCHEMES:
+        filesystem, path = fs.FileSystem.from_uri(re.sub(r"[ \[\]]", lambda c: f"%{ord(c[0]):02X}", location))
+        return filesystem, path.rstrip("/")
+    import fsspec
+
+    filesystem, path = fsspec.core.url_to_fs(location)
+    return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path
+
+
+def _expand(filesystem: fs.FileSystem, path: str, job: Job) -> tuple[str, dict[str, Format]]:
+    """The folder that a path starts from, and the format of each file that it stands for."""
+    info = filesystem.get_file_info(path)
+    if info.type == fs.FileType.File:
+        if info.size == 0:
+            return posixpath.dirname(path), {}
+        if (kind := job.input.format or _format(filesystem, path)) is None:
+            raise ValueError(f"its name ends in none of {', '.join(FORMATS)}. Set input.format")
+        return posixpath.dirname(path), {path: kind}
+    root = path
+    while filesystem.get_file_info(root).type != fs.FileType.Directory and "/" in root.strip("/"):
+        root = posixpath.dirname(root)
+    pattern = PurePosixPath(path[len(root) :].strip("/")).parts
+    if pattern and not re.search(r"[*?[]", "/".join(pattern)):
+        nearby = [entry.base_name for entry in filesystem.get_file_info(fs.FileSelector(root, allow_not_found=True))]
+        raise FileNotFoundError(f"there is no such file or folder.{did_you_mean(pattern[0], nearby)}")
+    formats = {}
+    for file in _walk(filesystem, root, pattern, str(job.output.path)):
+        kind = _format(filesystem, file)
+        if (kind is None and not pattern) or (job.input.format and kind not in (None, job.input.format)):
+            log.info("Skipping %s, which is not %s", file, job.input.format or "a data file")
+        elif kind := job.input.format or kind:
+            formats[file] = kind
+    examples = {kind: file for file, kind in formats.items()}
+    if len(examples) > 1:
+        raise ValueError(f"it mixes formats, as in {' and '.join(examples.values())}. Set input.format or use a glob")
+    return root, formats
+
+
+def _walk(filesystem: fs.FileSystem, folder: str, pattern: tuple[str, ...], output: str) -> Iterator[str]:
+    """The files that match what is left of a glob. Once nothing is left, every file."""
+    if folder == output:
+        return
+    entries = {entry.base_name: entry for entry in filesystem.get_file_info(fs.FileSelector(folder))}
+    if not pattern:
+        entries = _data_entries(filesystem, folder, entries)
+    elif pattern[0] == "**":
+        yield from _walk(filesystem, folder, pattern[1:], output)
+    for name, entry in entries.items():
+        is_hidden = name.startswith(".") or (name.startswith("_") and "=" not in name)
+        if pattern[:1] != (name,) and (is_hidden or (pattern and not fnmatch.fnmatchcase(name, pattern[0]))):
+            continue
+        if entry.type == fs.FileType.Directory:
+            yield from _walk(filesystem, entry.path, pattern if pattern[:1] == ("**",) else pattern[1:], output)
+        elif entry.type == fs.FileType.NotFound:
+            raise FileNotFoundError(f"{entry.path} is a broken link")
+        elif entry.size != 0 and len(pattern) <= 1:
+            yield entry.path
+
+
+def _data_entries(filesystem: fs.FileSystem, folder: str, entries: dict[str, fs.FileInfo]) -> dict[str, fs.FileInfo]:
+    """Folders that `datasets` or tokenmill wrote hold other things beside their rows."""
+    if {"state.json", "dataset_info.json"} <= entries.keys():
+        with filesystem.open_input_stream(entries["state.json"].path) as state:
+            names = [file["filename"] for file in json.load(state).get("_data_files", [])]
+    elif "dataset_dict.json" in entries:
+        names = sorted(name for name, entry in entries.items() if entry.type == fs.FileType.Directory)
+        if len(names) > 1:
+            raise ValueError(f"it holds the splits {', '.join(names)}. Name one, as in {folder}/{names[0]}")
+    elif {"data", "job.yaml", "manifest.json"} <= entries.keys():
+        if "_SUCCESS" not in entries:
+            raise ValueError(f"the job in {folder} is unfinished. Finish it, or take what it has from {folder}/data")
+        names = ["data"]
+    else:
+        return entries
+    if missing := [name for name in names if name not in entries]:
+        raise FileNotFoundError(f"{folder}/{missing[0]} is missing")
+    return {name: entries[name] for name in names}
+
+
+def _format(filesystem: fs.FileSystem, path: str) -> Format | None:
+    stem, suffix = posixpath.splitext(path.lower())
+    if suffix in _COMPRESSIONS:
+        suffix = posixpath.splitext(stem)[1]
+    if suffix:
+        return FORMATS.get(suffix)
+    with filesystem.open_input_stream(path) as file:  # Hive and Trino name their files without a suffix
+        return "parquet" if file.read(4) == b"PAR1" else None
+
+
+def _partitions(path: str, top: str) -> dict[str, str | None]:
+    folders = (name.partition("=") for name in posixpath.relpath(path, top).split("/")[:-1])
+    return {
+        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, equals, value in folders
+        if key and equals
+    }

@@ -1,0 +1,173 @@
+"""Builds a `Job` from a file or a mapping, the files that it extends, and `--set` overrides."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from tokenmill.errors import InvalidJob
+from tokenmill.job.document import Document, Key, Origin, parse, read_file, to_yaml, typed
+from tokenmill.job.io import is_url
+from tokenmill.job.mistakes import describe_mistakes, locate
+from tokenmill.job.spec import SECTIONS, Job
+
+MAX_EXTENDED_FILES = 100
+
+_HUB_IDS_OR_FOLDERS: set[Key] = {("engine", "model"), ("engine", "tokenizer")}
+_REPLACED_WHOLE: set[Key] = {("sampling", "json_schema")}
+
+
+def load_job(source: Path | str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
+    """Relative paths in a mapping or an override start from the working directory."""
+    if isinstance(source, Mapping):
+        top = Document(_copy(source), {(): Origin("the job", Path.cwd())})
+    else:
+        top = read_file(Path(source))
+    job = Document({}, {(): top.origin(())})
+    for layer in _layers([top, *map(_parse_override, overrides)]):
+        _resolve_paths(layer)
+        _merge(job.values, layer.values, ())
+        job.origins |= {key: origin for key, origin in layer.origins.items() if key}
+    return _validate(job)
+
+
+def dump_job(job: Job) -> str:
+    """YAML that loads back to an equal job, from any folder."""
+    values = job.model_dump(mode="json")
+    if "max_tokens" not in job.sampling.model_fields_set:
+        del values["sampling"]["max_tokens"]  # said outright, it would overrule a benchmark file's own lengths
+    return to_yaml(values)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _copy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copy(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _parse_override(override: str) -> Document:
+    dotted, equals, text = override.partition("=")
+    names = dotted.strip().split(".", 2 if dotted.startswith("tune.grid.") else -1)  # a grid's keys hold dots
+    if not equals or not all(names):
+        raise InvalidJob(f"--set {override}: expected KEY=VALUE, as in sampling.max_tokens=64")
+    value = typed(text)
+    origins: dict[Key, Origin] = {}
+    if text.startswith(("[", "{", '"', "'")) and not text.startswith(("{{", "{%")):
+        parsed = parse(text, f"--set {dotted}", Path.cwd())
+        value = parsed.values
+        origins = {(*names, *key): Origin("--set", Path.cwd(), said.text) for key, said in parsed.origins.items()}
+    for length in range(len(names) + 1):
+        is_value = length == len(names) and not isinstance(value, list | dict)
+        origins[tuple(names[:length])] = Origin("--set", Path.cwd(), text if is_value else "")
+    for name in reversed(names):
+        value = {name: value}
+    return Document(value, origins)
+
+
+def _layers(documents: list[Document]) -> list[Document]:
+    """The documents and all that they extend, each after those that it overrules."""
+    layers: list[Document] = []
+    num_files = 0
+
+    def visit(document: Document, chain: tuple[Path, ...]) -> None:
+        nonlocal num_files
+        document.values = {} if document.values is None else document.values
+        if not isinstance(document.values, dict):
+            raise InvalidJob(f"{document.origin(()).place}: expected settings such as input:, output: and engine:")
+        bases, origin = document.values.pop("extends", None) or [], document.origin(("extends",))
+        for base in bases if isinstance(bases, list) else [bases]:
+            path = Path(_absolute(str(base), origin, ("extends",)))
+            if not os.path.isfile(path):
+                raise InvalidJob(f"{origin.place}: extends: there is no file {path}")
+            if path in chain:
+                raise InvalidJob(f"{origin.place}: extends: {path} extends itself")
+            if (num_files := num_files + 1) > MAX_EXTENDED_FILES:
+                raise InvalidJob(f"{origin.place}: extends: more than {MAX_EXTENDED_FILES} files in all")
+            visit(read_file(path), (*chain, path))
+        layers.append(document)
+
+    for document in documents:
+        visit(document, ())
+    return layers
+
+
+def _path_settings() -> Iterator[tuple[str, str]]:
+    def mentions_path(annotation: Any) -> bool:
+        return annotation is Path or any(map(mentions_path, get_args(annotation)))
+
+    for section, model in SECTIONS.items():
+        for name, field in model.model_fields.items():
+            if name == "path" or (section, name) in _HUB_IDS_OR_FOLDERS or mentions_path(field.annotation):
+                yield section, name
+
+
+def _resolve_paths(layer: Document) -> None:
+    def resolve(value: Any, key: Key) -> Any:
+        if isinstance(value, list):
+            return [resolve(item, (*key, index)) for index, item in enumerate(value)]
+        origin = layer.origin(key)
+        text = origin.text if isinstance(value, int | float) else value
+        if not isinstance(text, str) or not text or is_url(text):
+            return value
+        path = _absolute(text, origin, key)
+        is_hub_id = key in _HUB_IDS_OR_FOLDERS and not text.startswith((".", "~")) and not os.path.exists(path)
+        return text if is_hub_id else path
+
+    for section, name in _path_settings():
+        if isinstance(settings := layer.values.get(section), dict) and name in settings:
+            settings[name] = resolve(settings[name], (section, name))
+
+
+def _absolute(text: str, origin: Origin, key: Key) -> str:
+    if text.startswith("$"):
+        dotted = ".".join(name for name in key if isinstance(name, str))
+        raise InvalidJob(f"{origin.place}: {dotted}: variables are not expanded here; let the shell do it, in --set")
+    if "\0" in text:
+        raise InvalidJob(f"{origin.place}: a path cannot hold a null character")
+    return os.path.normpath(origin.folder / os.path.expanduser(text))
+
+
+def _merge(base: dict[str, Any], layer: dict[str, Any], key: Key) -> None:
+    """Mappings merge, a null setting goes back to its default, and anything else replaces what was there."""
+    settings = SECTIONS[str(key[0])].model_fields if len(key) == 1 and key[0] in SECTIONS else {}
+    for name, value in layer.items():
+        if value is None and not key and name in SECTIONS:
+            continue
+        if value is None and name in (settings if key else Job.model_fields):
+            base.pop(name, None)
+        elif isinstance(value, dict) and (*key, name) not in _REPLACED_WHOLE:
+            if not isinstance(base.get(name), dict):
+                base[name] = {}
+            _merge(base[name], value, (*key, name))
+        else:
+            base[name] = value
+
+
+def _validate(job: Document) -> Job:
+    values = {name: {} for name in SECTIONS if Job.model_fields[name].is_required()} | job.values
+    while True:
+        try:
+            return Job.model_validate(values)
+        except ValidationError as error:
+            mistakes = error.errors()
+        # `choices: [1, 2.0, true]` and `revision: 0123` mean the text as it was typed.
+        restored = [_restore_text(job, mistake["loc"]) for mistake in mistakes if mistake["type"] == "string_type"]
+        if not any(restored):
+            raise InvalidJob(describe_mistakes(mistakes, job))
+
+
+def _restore_text(job: Document, location: Key) -> bool:
+    key = locate(location, job.values)
+    if not key or key not in job.origins or not job.origins[key].text:
+        return False
+    holder = job.values
+    for name in key[:-1]:
+        holder = holder[name]
+    if isinstance(holder[key[-1]], str | list | dict):
+        return False
+    holder[key[-1]] = job.origins[key].text
+    return True
