@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
@@ -108,12 +108,21 @@ def _connect(location: str) -> tuple[fs.FileSystem, str]:
     if not is_url(location) or location.startswith("file://"):
         return fs.LocalFileSystem(), unquote(location[7:]) if is_url(location) else location
     if location.partition("://")[0] in _ARROW_SCHEMES:
-        filesystem, path = fs.FileSystem.from_uri(re.sub(r"[ \[\]]", lambda c: f"%{ord(c[0]):02X}", location))
+        url = urlsplit(location)
+        options = (_s3_options() if url.scheme == "s3" else {}) | dict(parse_qsl(url.query))
+        url = url._replace(path=quote(url.path), query=urlencode(options))
+        filesystem, path = fs.FileSystem.from_uri(url.geturl())
         return filesystem, path.rstrip("/")
     import fsspec
 
     filesystem, path = fsspec.core.url_to_fs(location)
     return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path
+
+
+def _s3_options() -> dict[str, str]:
+    """Arrow asks Amazon for a bucket's region, even a private store's, unless the URL names the endpoint."""
+    endpoint = urlsplit(os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or "")
+    return {"scheme": endpoint.scheme, "endpoint_override": endpoint.netloc} if endpoint.netloc else {}
 
 
 def _expand(filesystem: fs.FileSystem, path: str, job: Job) -> tuple[str, dict[str, Format]]:

@@ -119,6 +119,7 @@ class Sampling(Section):
                 raise ValueError(f"{option} cannot come from a column")
         if sum(option is not None for option in (self.json_schema, self.regex, self.choices)) > 1:
             raise ValueError("give only one of json_schema, regex and choices")
+        rows_may_differ = not self.columns.keys().isdisjoint({*_RANDOMISING_OPTIONS, "beam_width"})
         if self.beam_width > 1:
             if self.effective_temperature > 0:
                 raise ValueError("beam search does not sample: remove temperature, top_k, top_p and min_p")
@@ -126,9 +127,8 @@ class Sampling(Section):
                 raise ValueError("beam search cannot be combined with json_schema, regex or choices")
             if self.num_samples > self.beam_width:
                 raise ValueError(f"n is {self.n}, but there are only {self.beam_width} beams")
-        elif self.num_samples > 1 and self.effective_temperature == 0:
-            if self.columns.keys().isdisjoint({*_RANDOMISING_OPTIONS, "beam_width"}):
-                raise ValueError(f"greedy decoding would give the same answer {self.n} times: set a temperature")
+        elif self.num_samples > 1 and self.effective_temperature == 0 and not rows_may_differ:
+            raise ValueError(f"greedy decoding would give the same answer {self.n} times: set a temperature")
         if self.min_tokens > self.max_tokens and "max_tokens" not in self.columns:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.max_tokens == 0 and not self.prompt_logprobs:

@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template, without torch: transformers' tokenizer classes import it, which takes seconds."""
+"""A model's tokenizer and chat template, without torch: transformers' tokenizers take seconds to import it."""
 
 import subprocess
 import sys

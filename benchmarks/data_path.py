@@ -1,0 +1,111 @@
+"""Times the data path without an engine: read and plan on the coordinator, prepare and finish on a replica.
+
+    python benchmarks/data_path.py
+
+Each workload is written to one Parquet row group, and then measured in a fresh process.
+"""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.data.arrays import take_rows
+from tokenmill.data.dataset import open_dataset
+from tokenmill.data.plan import plan
+from tokenmill.data.prepare import Preparer
+from tokenmill.data.results import Finisher
+from tokenmill.executors.batches import completion_schema
+from tokenmill.executors.protocol import Limits
+from tokenmill.job.load import load_job
+from tokenmill.model.files import locate_model
+from tokenmill.model.tokenizer import load_tokenizer
+
+MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
+CHUNK_ROWS, FINISHED_ROWS = 1024, 32768
+WORKLOADS = ("ids", "ids-int64", "ids-shared", "text", "documents", "documents-int64", "documents-chat")
+
+
+def job_for(path):
+    return load_job({"input": {"path": path}, "output": {"path": f"{path}.out"}, "engine": {"model": MODEL}})
+
+
+def write(workload, path, rows):
+    random = np.random.default_rng(0)
+    if workload.startswith("documents"):
+        documents = random.integers(100, VOCAB_SIZE, (512, 4096), np.int32).repeat(16, axis=0)
+        ids = random.permutation(np.hstack([documents, random.integers(100, VOCAB_SIZE, (8192, 64), np.int32)]))
+    else:
+        ids = random.integers(100, VOCAB_SIZE, (rows // 10 if workload == "text" else rows, 128), np.int32)
+    if workload == "ids-shared":
+        ids[:, :96] = ids[random.integers(0, 1000, rows), :96]
+    if workload in ("text", "documents-chat"):
+        decode = load_tokenizer(locate_model(job_for(path).engine, weights=False)).decode
+        texts = [text for start in range(0, len(ids), 512) for text in decode(ids[start : start + 512].tolist())]
+        prompts = texts if workload == "text" else [[{"role": "user", "content": text}] for text in texts]
+    else:
+        values = ids.ravel().astype(np.int64 if workload.endswith("int64") else np.int32)
+        prompts = pa.ListArray.from_arrays(np.arange(len(ids) + 1, dtype=np.int32) * ids.shape[1], values)
+    pq.write_table(pa.table({"prompt": prompts}), path, row_group_size=len(ids))
+
+
+def measure(workload, path):
+    job, started, started_cpu = job_for(path), time.perf_counter(), time.process_time()
+    dataset, planning, num_windows = open_dataset(job), 0, 0
+    for window in dataset.windows():
+        before = time.perf_counter()
+        order = plan(window, dataset.layout, job).order
+        planning, num_windows = planning + time.perf_counter() - before, num_windows + 1
+    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - started_cpu
+    peak_mib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    print(
+        f"{workload:16} read and plan: {dataset.num_rows / seconds:9,.0f} rows/s ({planning / seconds:.0%} planning), "
+        f"{dataset.num_rows / cpu_seconds:,.0f} per CPU second, {num_windows} windows, peak {peak_mib:,.0f} MiB"
+    )
+    if not workload.startswith("documents"):
+        rate = prepare_and_finish(job, dataset.layout, window, order[:FINISHED_ROWS])
+        print(f"{'':11} prepare and finish: {rate:9,.0f} rows/s")
+
+
+def prepare_and_finish(job, layout, window, order):
+    """Rows per second, when each answer is its prompt."""
+    model, schema = locate_model(job.engine, weights=False), completion_schema(job.sampling)
+    preparer = Preparer(job, layout, model, Limits(VOCAB_SIZE, 8191, 8192, 1024))
+    finisher = Finisher(job, layout, model)
+    started, finished = time.perf_counter(), 0
+    for start in range(0, len(order), CHUNK_ROWS):
+        prepared = preparer.prepare(take_rows(window, order[start : start + CHUNK_ROWS]))
+        finisher.hold(prepared)
+        requests, count = prepared.requests, len(prepared.requests)
+        known = {"row": requests["row"], "output_ids": requests["input_ids"], "finish_reason": pa.repeat("stop", count)}
+        columns = [known.get(field.name, pa.nulls(count, field.type)) for field in schema]
+        finished += sum(len(done.results) for done in finisher.finish(pa.record_batch(columns, schema=schema)))
+    return finished / (time.perf_counter() - started)
+
+
+def in_fresh_process(step, *arguments):
+    child = multiprocessing.get_context("spawn").Process(target=step, args=arguments)
+    child.start()
+    child.join()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    arguments = parser.parse_args()
+    for workload in arguments.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            in_fresh_process(write, workload, f"{folder}/prompts.parquet", arguments.rows)
+            in_fresh_process(measure, workload, f"{folder}/prompts.parquet")
+    print(f"load average: {os.getloadavg()[0]:.1f}")
+
+
+if __name__ == "__main__":
+    main()
