@@ -22,9 +22,8 @@ def export(
 
     results = export_results(out, file, pad_id=pad_id, partial=partial, overwrite=overwrite)
     suffix = file.suffix.lower()
-    print(
-        f"Wrote {counted(results.num_rows, 'row')} ({counted(len(results), 'sample')}) to {file}, {size(file.stat().st_size)}."
-    )
+    content = f"{counted(results.num_rows, 'row')} ({counted(len(results), 'sample')})"
+    print(f"Wrote {content} to {file}, {size(file.stat().st_size)}.")
     if suffix == ".npy":
         print(f"The array is int32 [rows, samples, length], padded on the right with {pad_id}.")
     if results.error_rows:

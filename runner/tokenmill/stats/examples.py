@@ -3,11 +3,15 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.data.layout import RESULT_COLUMNS
+from tokenmill.errors import InvalidJob
+from tokenmill.model.tokenizer import Tokenizer
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest
 from tokenmill.store.part import DamagedPart, open_part
@@ -29,26 +33,46 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
     lines: list[dict[str, Any]] = []
     for path in out.parts()[:_PARTS_SEARCHED]:
         with suppress(DamagedPart, FileNotFoundError), open_part(path) as part:
-            prompt = _prompt_column(part.schema, manifest)
-            answer = "output_text" if "output_text" in part.schema.names else "output_ids"
-            table = next(part.tables(["row", "sample", "finish_reason", answer, *filter(None, [prompt])]))
-            good = pc.indices_nonzero(
-                pc.and_(pc.equal(table["sample"], 0), pc.not_equal(table["finish_reason"], "error"))
-            )
-            lowest = good.take(pc.sort_indices(table["row"].take(good))[:count])
-            lines += table.take(lowest).to_pylist()
+            columns = _shown_columns(part.schema.names, manifest)
+            table = next(part.tables(list(columns))).select(list(columns)).rename_columns(list(columns.values()))
+            is_shown = pc.and_(pc.equal(table["sample"], 0), pc.not_equal(table["finish_reason"], "error"))
+            candidates = pc.indices_nonzero(is_shown)
+            lines += table.take(candidates.take(pc.sort_indices(table["row"].take(candidates))[:count])).to_pylist()
+    folder = manifest.tokenizer_folder
     return [
-        Example(line["row"], _as_text(line[prompt]) if prompt else None, _as_text(line[answer]), line["finish_reason"])
+        Example(
+            row=line["row"],
+            prompt=_as_text(line["prompt"], folder) if "prompt" in line else None,
+            answer=_as_text(line["answer"], folder),
+            finish_reason=line["finish_reason"],
+        )
         for line in sorted(lines, key=lambda line: line["row"])[:count]
     ]
 
 
-def _prompt_column(schema: pa.Schema, manifest: Manifest) -> str | None:
-    return None
+def _shown_columns(names: list[str], manifest: Manifest) -> dict[str, str]:
+    """Of a template's columns, the first stands for the prompt."""
+    columns = {name: name for name in ("row", "sample", "finish_reason")}
+    columns["output_text" if "output_text" in names else "output_ids"] = "answer"
+    prompt = manifest.fingerprint.get("input prompt", "").split(", ")[0]
+    prompt = f"source_{prompt}" if prompt in RESULT_COLUMNS else prompt
+    return columns | ({prompt: "prompt"} if prompt in names else {})
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: Any, tokenizer_folder: Path | None) -> str:
     if isinstance(value, list) and value and isinstance(value[-1], dict):
         value = value[-1].get("content")  # of a conversation, the turn that is being answered
+    elif isinstance(value, list) and tokenizer_folder and (tokenizer := _tokenizer(tokenizer_folder)):
+        with suppress(TypeError, OverflowError):  # padding can be any number
+            value = tokenizer.decode(value, skip_special_tokens=True)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "..."
+
+
+@cache
+def _tokenizer(folder: Path) -> Any:
+    """None once the model has moved, which leaves the ids to be shown."""
+    try:
+        return Tokenizer(folder).backend
+    except InvalidJob:
+        return None

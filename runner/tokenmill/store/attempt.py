@@ -1,7 +1,6 @@
 """One run on an output folder, from the claim to the last look at the parts."""
 
 import copy
-import json
 import logging
 import time
 from collections.abc import Iterator
@@ -14,6 +13,8 @@ import yaml
 from pydantic import BaseModel
 
 from tokenmill.errors import InvalidJob
+from tokenmill.job.document import to_yaml
+from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
 from tokenmill.store.claim import OWNER_FILE, Claim
 from tokenmill.store.fingerprint import Fingerprint
@@ -21,7 +22,8 @@ from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest, check_output, read_manifest
 from tokenmill.store.part import DamagedPart, Draft, open_part, stamp_part
 from tokenmill.store.progress import Progress, progress_file
-from tokenmill.store.redact import redact
+from tokenmill.store.redact import redact, redact_job
+from tokenmill.store.rows import RowSet
 from tokenmill.store.staging import Staging, fence, sync_folder
 from tokenmill.store.survey import Survey
 
@@ -41,14 +43,17 @@ class AttemptRecord(BaseModel):
 
 
 class Attempt:
+    """Made by `begin_attempt`. `committed` and `error_rows` are as of the last scan."""
+
+    committed: RowSet
+    error_rows: int
+
     def __init__(self, out: OutputFolder, manifest: Manifest, number: int, num_ranks: int) -> None:
         self.out, self.manifest, self.number = out, manifest, number
         self._num_ranks = num_ranks
         self._job_digest = manifest.job_digest
         self._record: AttemptRecord | None = None
-        self._inherited = Survey(self._job_digest, manifest.num_rows)
-        self.committed = self._inherited.committed
-        self.error_rows = 0
+        self._inherited = manifest.survey([])
 
     def staging(self, rank: int | None = None) -> Staging:
         return Staging(self.out, self._job_digest, self.number, rank)
@@ -62,7 +67,7 @@ class Attempt:
 
     def scan(self) -> Survey:
         """Bring `committed` and `error_rows` up to date. Only the parts of this attempt are read, as a rule."""
-        survey = copy.deepcopy(self._inherited) if self._inherited.is_current() else self._read([])
+        survey = copy.deepcopy(self._inherited) if self._inherited.is_current() else self.manifest.survey([])
         survey.read([part for part in self.out.parts() if part not in survey.sound])
         self._set_aside(survey.faults)
         self.committed, self.error_rows = survey.committed, survey.tally.error_rows
@@ -87,7 +92,7 @@ class Attempt:
             self.staging().remove(path)
 
     def _resume(self, started_at: float, retry_errors: bool) -> None:
-        survey = self._read(self.out.parts())
+        survey = self.manifest.survey(self.out.parts())
         retried = survey.with_error_rows if retry_errors else []
         if retried or not survey.is_complete:
             self._withdraw_conclusions()
@@ -100,20 +105,15 @@ class Attempt:
             for part in retried:
                 self._drop_error_rows(part)
         if retried or survey.touched:
-            survey = self._read(self.out.parts(), check_bytes=0)
+            survey = self.manifest.survey(self.out.parts(), check_bytes=0)
         self._inherited = survey
-        self.committed = copy.deepcopy(survey.committed)
-        self.error_rows = survey.tally.error_rows
+        self.committed, self.error_rows = copy.deepcopy(survey.committed), survey.tally.error_rows
 
-    def _describe_job(self) -> None:
+    def _describe(self, job: Job) -> None:
         with self.staging().explaining_failure():
             self.out.data.mkdir(exist_ok=True)
-            sync_folder(self.out.data)
-        self.staging().write(self.out.manifest, json.dumps(self.manifest.model_dump(), indent=1) + "\n")
-        self.staging().write(self.out.job_file, yaml.safe_dump(self.manifest.job, sort_keys=False, allow_unicode=True))
-
-    def _read(self, parts: list[Path], **options: float) -> Survey:
-        return Survey(self._job_digest, self.manifest.num_rows).read(parts, **options)
+        self.staging().write(self.out.manifest, self.manifest.model_dump_json(indent=2) + "\n")
+        self.staging().write(self.out.job_file, to_yaml(redact_job(yaml.safe_load(dump_job(job)))))
 
     def _save(self, record: AttemptRecord) -> None:
         self._record = record
@@ -123,9 +123,12 @@ class Attempt:
         """They go before the parts change, so that they are true whenever they are there."""
         for path in (self.out.success, self.out.stats, self.out.report):
             self.staging().remove(path)
-        sync_folder(self.out.path)
+        with self.staging().explaining_failure():
+            sync_folder(self.out.path)
 
     def _set_aside(self, faults: dict[Path, str]) -> None:
+        if faults:
+            self._withdraw_conclusions()
         while faults:
             part, fault = faults.popitem()
             log.warning("%s is damaged: %s. It moves to %s, and its rows run again", part.name, fault, self.out.damaged)
@@ -157,11 +160,13 @@ def begin_attempt(
     overwrite: bool = False,
     retry_errors: bool = False,
     started_at: float | None = None,
+    tokenizer_folder: Path | None = None,
 ) -> Iterator[Attempt]:
     """Claim the job's output folder, fence earlier attempts, and find the rows that are done."""
     started_at = started_at or time.time()
     out = OutputFolder(job.output.path)
-    manifest = Manifest(num_rows=num_rows, job=redact(job.model_dump(mode="json")), fingerprint=fingerprint)
+    settings = redact_job(job.model_dump(mode="json"))
+    manifest = Manifest(num_rows=num_rows, job=settings, tokenizer_folder=tokenizer_folder, fingerprint=fingerprint)
     check_output(job, fingerprint, num_rows, overwrite=overwrite)  # a refused job must not fence anyone
     claim = Claim(out, num_ranks)
     try:
@@ -170,7 +175,7 @@ def begin_attempt(
         if overwrite or not (out.parts() or _holds_same_job(out, fingerprint)):
             attempt._clear()
         attempt._resume(started_at, retry_errors)
-        attempt._describe_job()
+        attempt._describe(job)
         yield attempt
     finally:
         claim.release()

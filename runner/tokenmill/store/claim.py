@@ -103,6 +103,10 @@ class Claim:
         for earlier in out.attempt_numbers():
             if earlier < self.number:
                 fence(out.attempt(earlier) / STAGING)
+        for abandoned in out.attempts.glob("draft-*"):
+            with suppress(OSError):
+                if time.time() - abandoned.stat().st_mtime > 2 * LEASE_SECONDS:
+                    shutil.rmtree(abandoned)
 
     def release(self) -> None:
         self._released.set()

@@ -11,6 +11,7 @@ from tokenmill.errors import InvalidJob
 from tokenmill.job.spec import Job
 from tokenmill.store.fingerprint import Fingerprint, describe_changes, digest_of
 from tokenmill.store.folder import OutputFolder
+from tokenmill.store.survey import ROUTINE_CHECK_BYTES, Survey
 
 FORMAT_VERSION = 1
 _WAY_OUT = "Choose another output.path, or pass --overwrite to delete those results and start again"
@@ -21,6 +22,7 @@ class Manifest(BaseModel):
     num_rows: int
     job: dict[str, Any]
     """As it last ran, without credentials."""
+    tokenizer_folder: Path | None = None
     fingerprint: Fingerprint
 
     @property
@@ -30,6 +32,9 @@ class Manifest(BaseModel):
     @property
     def backend(self) -> str:
         return self.fingerprint["engine.backend"]
+
+    def survey(self, parts: list[Path], check_bytes: float = ROUTINE_CHECK_BYTES) -> Survey:
+        return Survey(self.job_digest, self.num_rows).read(parts, check_bytes)
 
 
 def read_manifest(out: OutputFolder) -> Manifest:

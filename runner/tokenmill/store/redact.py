@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 HIDDEN = "***"
+_WITH_SECRETS = ("engine", "slurm", "tune")
 _SECRET_NAME = (
     r"[\w.-]*(?:secret|passw(?:or)?d|passphrase|credential|signature|authorization"
     r"|(?:api|access|account|private)[_-]?key)[\w.-]*"
@@ -17,6 +18,12 @@ _SECRET_ASSIGNMENT = re.compile(
 )
 _URL_USER = re.compile(r"://[^/\s:]*:[^\s@]*@|://[^/\s]*@")
 _URL_QUERY = re.compile(r"(://[^\s?]{0,2000})\?[^\s=]{0,200}=\S*")
+
+
+def redact_job(settings: dict[str, Any]) -> dict[str, Any]:
+    """Templates, patterns and stops are left as they are: they are part of the data, and may look like anything."""
+    paths = {"path": redact(settings["input"]["path"])}
+    return settings | {"input": settings["input"] | paths} | redact({name: settings[name] for name in _WITH_SECRETS})
 
 
 def redact(value: Any) -> Any:

@@ -14,7 +14,6 @@ from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
 from tokenmill.store.ordering import in_input_order
 from tokenmill.store.part import DamagedPart, open_part
-from tokenmill.store.survey import Survey
 
 _BATCH_BYTES = 2 << 20
 _ORDER = ("row", "sample")
@@ -51,7 +50,7 @@ class Results:
         manifest = read_manifest(out)
         self.path = out.path
         self._out, self._scratch = out, scratch
-        self._survey = Survey(manifest.job_digest, manifest.num_rows).read(out.parts(), check_bytes=0)
+        self._survey = manifest.survey(out.parts(), check_bytes=0)
         for part, fault in self._survey.faults.items():
             raise _damaged(part, fault)
         if not self.num_rows or not (partial or self.is_complete):

@@ -1,7 +1,5 @@
 """Proof that an output folder holds every row and sample once."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tokenmill.store.folder import OutputFolder
@@ -13,16 +11,10 @@ _RANGES_NAMED = 5
 _ROWS_AT_ONCE = 1 << 24
 
 
-@dataclass(frozen=True)
-class Verdict:
-    survey: Survey
-    problems: list[str]
-
-
-def verify_output(out: OutputFolder) -> Verdict:
-    """Checksum and decode every part. Changes nothing."""
+def verify_output(out: OutputFolder) -> tuple[Survey, list[str]]:
+    """Checksum and decode every part, and list the problems. Changes nothing."""
     manifest = read_manifest(out)
-    survey = Survey(manifest.job_digest, manifest.num_rows).read(out.parts(), EVERY_BYTE)
+    survey = manifest.survey(out.parts(), EVERY_BYTE)
     for path in survey.sound:
         try:
             with open_part(path) as part:
@@ -35,7 +27,7 @@ def verify_output(out: OutputFolder) -> Verdict:
     problems += [f"{path} is not one of the job's parts, but would be read as results" for path in out.strangers()]
     if missing := manifest.num_rows - len(survey.committed):
         problems.append(f"{missing:,} of {manifest.num_rows:,} rows are missing: {_first_gaps(survey)}")
-    return Verdict(survey, problems)
+    return survey, problems
 
 
 def _samples_per_row(manifest: Manifest) -> int | None:
