@@ -1,0 +1,1 @@
+"""What the commands around `run` do: check, submit, bench, tune and doctor."""

@@ -1,0 +1,157 @@
+"""Gives the requests of a finished run to another tool: transformers, trtllm-bench or gptManagerBenchmark."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import re
+import shutil
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from tokenmill.cluster.engine_command import engine_command
+from tokenmill.cluster.mpi import LIBRARY_VARIABLE, OPEN_MPI_LIBRARY
+from tokenmill.cluster.placement import Seat, place_replicas
+from tokenmill.data.dataset import open_dataset
+from tokenmill.data.prepare import Preparer
+from tokenmill.engine.keeper import KeptProcess, make_scratch
+from tokenmill.errors import InvalidJob, JobFailed
+from tokenmill.executors.protocol import Blueprint
+from tokenmill.store.folder import OutputFolder
+from tokenmill.tools.bench.timing import Figures
+from tokenmill.tools.bench.workload import Workload, inspect_engine
+
+Requests = list[tuple[list[int], list[int]]]  # each prompt, and the length of each of its answers
+
+TOOLS = ("transformers", "trtllm-bench", "gptManagerBenchmark")
+# What a tool would leave undone, and so be timed on less work than we were.
+_BEYOND_ALL = ("json_schema", "regex", "choices", "logprobs", "top_logprobs", "prompt_logprobs")
+_FOR_TRANSFORMERS = ("top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class OtherTool:
+    """Construction refuses a comparison that cannot be made, before any time is spent."""
+
+    def __init__(self, name: str, workload: Workload) -> None:
+        self._name, self._workload = name, workload
+        self._setup, self._blueprint = inspect_engine(workload.job)
+        sampling, model = self._setup.sampling, self._setup.model
+        beyond = _BEYOND_ALL if name == "transformers" else (*_BEYOND_ALL, "beam_width")
+        if used := [option for option in beyond if sampling.uses(option)]:
+            raise InvalidJob(f"--against {name}: it cannot be timed with sampling.{used[0]}")
+        if name == "transformers":
+            if model.is_tensorrt or importlib.util.find_spec("torch") is None:
+                raise InvalidJob("--against transformers needs torch, and a checkpoint as engine.model")
+            return
+        if name == "gptManagerBenchmark" and not model.is_tensorrt:
+            raise InvalidJob("--against gptManagerBenchmark needs a TensorRT engine folder as engine.model")
+        if name == "trtllm-bench" and (model.tokenizer_folder is None or self._setup.engine.weights == "random"):
+            raise InvalidJob("--against trtllm-bench needs the model's tokenizer and its real weights")
+        self._program = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+        if self._program is None:
+            raise InvalidJob(f"--against {name}: it is not installed here, or not on PATH")
+
+    def time(self, our_output: Path, folder: Path) -> Figures:
+        """The tool generates as many tokens for each prompt as our run did, on the GPUs of one replica."""
+        folder.mkdir()
+        requests = self._requests(our_output)
+        run = {"transformers": self._transformers, "trtllm-bench": self._trtllm_bench}.get(self._name, self._manager)
+        rate, gpus, details = run(requests, folder)
+        figures = {"output_tokens_per_second": rate, "output_tokens_per_second_per_gpu": rate / gpus if gpus else None}
+        return {"backend": self._name, **figures, "gpus": gpus, **details}
+
+    def _requests(self, our_output: Path) -> Requests:
+        results = pq.read_table(OutputFolder(our_output).data, columns=["row", "num_output_tokens", "finish_reason"])
+        lengths: dict[int, list[int]] = {}
+        for line in results.to_pylist():
+            if line["finish_reason"] != "error":
+                lengths.setdefault(line["row"], []).append(max(1, line["num_output_tokens"]))
+        dataset = open_dataset(self._workload.job)
+        preparer = Preparer(self._workload.job, dataset.layout, self._setup.model, self._blueprint.limits)
+        lines = (line for window in dataset.windows() for line in preparer.prepare(window).requests.to_pylist())
+        return [(line["input_ids"], lengths[line["row"]]) for line in lines if line["row"] in lengths]
+
+    def _transformers(self, requests: Requests, folder: Path) -> tuple[float, int, Figures]:
+        engine, sampling = self._setup.engine, self._setup.sampling
+        options: dict[str, Any] = {"do_sample": False, "num_beams": sampling.beam_width}
+        if sampling.effective_temperature:
+            options |= {"do_sample": True, "temperature": sampling.effective_temperature, "top_k": 0}
+        options |= {
+            name: value for name in _FOR_TRANSFORMERS if sampling.uses(name) and (value := getattr(sampling, name))
+        }
+        task = {"folder": str(self._setup.model.folder), "engine": engine.model_dump(mode="json"), "options": options}
+        (folder / "task.json").write_text(json.dumps(task | {"requests": requests}))
+        argv = [
+            sys.executable,
+            "-m",
+            "tokenmill.tools.bench.plain_generate",
+            folder / "task.json",
+            folder / "result.json",
+        ]
+        gpus, _ = self._run(argv, Blueprint(self._blueprint.limits), folder)
+        result = json.loads((folder / "result.json").read_bytes())
+        return result["output_tokens"] / result["generation_seconds"], gpus, result
+
+    def _trtllm_bench(self, requests: Requests, folder: Path) -> tuple[float, int, Figures]:
+        engine, model = self._setup.engine, self._setup.model
+        lines = (
+            json.dumps({"task_id": number, "input_ids": ids, "output_tokens": length}) + "\n"
+            for number, (ids, length) in enumerate(_one_per_answer(requests))
+        )
+        (folder / "dataset.jsonl").write_text("".join(lines))
+        checkpoint = model.tokenizer_folder if model.is_tensorrt else model.folder
+        argv = [self._program, "--model", checkpoint, "--model_path", checkpoint, "--workspace", folder, "throughput"]
+        argv += ["--dataset", folder / "dataset.jsonl", "--report_json", folder / "report.json"]
+        if model.is_tensorrt:
+            argv += ["--backend", "tensorrt", "--engine_dir", model.folder]
+        else:
+            argv += ["--backend", "pytorch", "--tp", str(engine.tensor_parallel), "--pp", str(engine.pipeline_parallel)]
+        argv += ["--streaming"] if self._workload.streaming else []
+        gpus, _ = self._run(argv, self._on_open_mpi(mode="orchestrator"), folder)  # it spawns its own workers
+        performance = json.loads((folder / "report.json").read_bytes())["performance"]
+        return performance["system_output_throughput_tok_s"], gpus, {}
+
+    def _manager(self, requests: Requests, folder: Path) -> tuple[float, int, Figures]:
+        samples = [
+            {"input_len": len(ids), "input_ids": ids, "output_len": length, "task_id": -1}
+            for ids, length in _one_per_answer(requests)
+        ]
+        (folder / "dataset.json").write_text(json.dumps({"metadata": {}, "samples": samples}))
+        argv = [self._program, "--engine_dir", self._setup.model.folder, "--dataset", folder / "dataset.json"]
+        argv += ["--max_num_samples", str(len(samples)), *(["--streaming"] if self._workload.streaming else [])]
+        gpus, printed = self._run(argv, self._on_open_mpi(mode="leader"), folder)
+        if not (rate := re.search(r"\[BENCHMARK\] token_throughput\(token/sec\) ([\d.]+)", printed)):
+            raise JobFailed(f"gptManagerBenchmark printed no token_throughput:\n{printed[-2000:]}")
+        return float(rate[1]), gpus, {}
+
+    def _on_open_mpi(self, mode: Any) -> Blueprint:
+        return dataclasses.replace(
+            self._blueprint, mode=mode, wrapper=(), environment={LIBRARY_VARIABLE: OPEN_MPI_LIBRARY}
+        )
+
+    def _run(self, argv: Sequence[object], blueprint: Blueprint, folder: Path) -> tuple[int, str]:
+        """Start it as an engine would be started. Returns its number of GPUs, and what it printed."""
+        (place,) = place_replicas([Seat.here(self._setup.engine.device)], blueprint.world_size, 1).places
+        assert place
+        scratch = make_scratch()
+        command = engine_command(place, blueprint, list(map(str, argv)), scratch)
+        with (folder / "log").open("wb") as log:
+            process = KeptProcess(command.argv, command.environment, scratch, log)
+        try:
+            while (status := process.wait(1)) is None:
+                pass
+        finally:
+            process.end()
+        printed = (folder / "log").read_text(errors="replace")
+        if status:
+            raise JobFailed(f"{self._name} exited with status {status}:\n{printed[-2000:]}")
+        return place.num_gpus, printed
+
+
+def _one_per_answer(requests: Requests) -> list[tuple[list[int], int]]:
+    return [(ids, length) for ids, lengths in requests for length in lengths]

@@ -1,0 +1,79 @@
+"""The baseline: transformers' own `generate`, in batches of like length that are as large as memory allows.
+
+python -m tokenmill.tools.bench.plain_generate TASK.json RESULT.json
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+Request = tuple[list[int], list[int]]
+
+_MOST_SEQUENCES = 1024
+_MOST_TOKENS_ON_CPU = 65_536  # a host that runs out of memory kills, where a GPU raises
+
+
+def load_model(folder: str, engine: dict[str, Any]) -> Any:
+    on_gpu = engine["device"] != "cpu" and torch.cuda.is_available()
+    dtype = (
+        getattr(torch, engine["dtype"]) if engine["dtype"] != "auto" else torch.bfloat16 if on_gpu else torch.float32
+    )
+    options = {"dtype": dtype, "trust_remote_code": engine["trust_remote_code"]}
+    device = torch.device("cuda" if on_gpu else "cpu")
+    if engine["weights"] == "random":
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=engine["trust_remote_code"])
+        with device:
+            model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, **options).to(device)
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # no EOS, and none of the model's sampling
+    return model.eval()
+
+
+def generate(model: Any, batch: list[Request], options: dict[str, Any]) -> float:
+    """The seconds that it took."""
+    began = time.perf_counter()
+    width, length = max(len(ids) for ids, _ in batch), max(max(lengths) for _, lengths in batch)
+    ids = torch.tensor([[0] * (width - len(ids)) + ids for ids, _ in batch], device=model.device)
+    mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids, _ in batch], device=model.device)
+    output = model.generate(ids, attention_mask=mask, max_new_tokens=length, **options).cpu()
+    assert output.shape[1] == width + length
+    return time.perf_counter() - began
+
+
+def time_requests(model: Any, requests: list[Request], options: dict[str, Any]) -> dict[str, Any]:
+    """Batches that ran out of memory are not on the clock."""
+    if options["num_beams"] == 1:
+        requests = [(ids, [length]) for ids, lengths in requests for length in lengths]
+    requests.sort(key=lambda request: len(request[0]), reverse=True)
+    size = _MOST_SEQUENCES
+    if model.device.type == "cpu":
+        size = min(size, _MOST_TOKENS_ON_CPU // max(len(ids) + max(lengths) for ids, lengths in requests))
+    size = max(1, min(len(requests), size // options["num_beams"]))
+    generate(model, [(ids[:16], [4]) for ids, _ in requests[:size]], options)
+
+    done, seconds = 0, 0.0
+    while done < len(requests):
+        try:
+            seconds += generate(model, requests[done : done + size], options)
+            done += size
+            continue
+        except torch.OutOfMemoryError:
+            if size == 1:
+                raise
+        size //= 2
+        torch.cuda.empty_cache()
+    output_tokens = sum(sum(lengths) for _, lengths in requests)
+    details = {"batch_size": size, "dtype": str(model.dtype).removeprefix("torch.")}
+    return {"output_tokens": output_tokens, "generation_seconds": seconds, **details}
+
+
+if __name__ == "__main__":
+    task = json.loads(Path(sys.argv[1]).read_bytes())
+    result = time_requests(load_model(task["folder"], task["engine"]), task["requests"], task["options"])
+    Path(sys.argv[2]).write_text(json.dumps(result))

@@ -1,0 +1,146 @@
+"""Checks a job, freezes it in its output folder, and queues it on Slurm."""
+
+import logging
+import secrets
+import shutil
+import time
+from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from tokenmill.cluster.batch_script import Allocation, Submission, batch_script
+from tokenmill.cluster.mpi import find_mpi
+from tokenmill.cluster.placement import Placement, place_replicas
+from tokenmill.cluster.slurm import ACTIVE_STATES, job_state, queue_script
+from tokenmill.data.dataset import open_dataset
+from tokenmill.data.prepare import check_model_fits
+from tokenmill.data.results import result_schema
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.backends import get_backend, make_setup
+from tokenmill.executors.protocol import Setup
+from tokenmill.job.io import is_url
+from tokenmill.job.load import dump_job
+from tokenmill.job.spec import Job
+from tokenmill.model.files import ModelFiles, locate_model
+from tokenmill.store.fingerprint import job_fingerprint
+from tokenmill.store.folder import OutputFolder
+from tokenmill.store.manifest import check_output, recorded_backend
+from tokenmill.store.redact import redact
+from tokenmill.store.staging import explain_write_error
+
+log = logging.getLogger(__name__)
+
+
+def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retry_errors: bool = False) -> Submission:
+    """Make every check that needs no GPU. This writes nothing, but fetches the model: in a dry run, without weights."""
+    _refuse_secrets(job)
+    out = OutputFolder(job.output.path)
+    if job.engine.backend == "auto" and not overwrite and (backend := recorded_backend(out)):
+        job = job.model_copy(update={"engine": job.engine.model_copy(update={"backend": backend})})
+    has_gpu = job.engine.device != "cpu" and job.slurm.gpus_per_node != 0
+    setup = make_setup(job, locate_model(job.engine, weights=False), has_gpu=has_gpu)
+    allocation, placement = _allocate(job, setup)
+    for note in placement.notes:
+        log.warning("%s", note)
+    _check_data(job, setup, has_gpu=has_gpu, dry_run=dry_run, overwrite=overwrite)
+
+    model = setup.model
+    if model.hub_commit:
+        job = job.model_copy(update={"engine": job.engine.model_copy(update={"revision": model.hub_commit})})
+    return Submission(
+        job=job,
+        name=f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}",
+        allocation=allocation,
+        mpi_plugin=job.slurm.mpi or ("pmix" if job.slurm.container else find_mpi().srun_plugin),
+        folders_read=[*_input_folders(job), *_model_folders(model)],
+        environment=_hub_settings(model),
+        first_options=["--overwrite"] * overwrite + ["--retry-errors"] * retry_errors,
+    )
+
+
+def queue(submission: Submission) -> str:
+    """Returns the Slurm job's id."""
+    out, script = submission.out, batch_script(submission)
+    id_file = out.slurm / "job_id"
+    earlier = id_file.read_text().strip() if id_file.exists() else None
+    if earlier and not submission.job.slurm.dependency and job_state(earlier) in ACTIVE_STATES:
+        raise InvalidJob(
+            f"Slurm job {earlier} is already queued or running on {out.path}: wait, or `scancel {earlier}`"
+        )
+    try:
+        out.create()
+        submission.folder.mkdir(parents=True, mode=0o755)  # the script runs what is put here
+        submission.job_file.write_text(dump_job(submission.job))
+        submission.script_file.write_text(script)
+    except OSError as error:
+        raise explain_write_error(error, out.path) from error
+    try:
+        job_id = queue_script(submission.script_file)
+    except InvalidJob:
+        shutil.rmtree(submission.folder)
+        raise
+    id_file.write_text(f"{job_id}\n")
+    return job_id
+
+
+def _refuse_secrets(job: Job) -> None:
+    for section, settings in job.model_dump(mode="json", include={"engine", "slurm"}).items():
+        for name, value in settings.items():
+            if redact(value) != value:
+                raise InvalidJob(
+                    f"{section}.{name} seems to hold a secret, and the submitted job is kept in the output folder. "
+                    "Export it in your shell, whose environment the job inherits, or `source` a private file"
+                )
+
+
+def _allocate(job: Job, setup: Setup) -> tuple[Allocation, Placement]:
+    backend = get_backend(setup.engine.backend)
+    world_size = backend.inspect(setup).world_size
+    allocation = Allocation.of(job, world_size)
+    try:
+        placement = place_replicas(allocation.seats(job.engine.device), world_size, job.replicas)
+    except InvalidJob as error:
+        raise InvalidJob(
+            f"with slurm.nodes: {allocation.nodes} and gpus_per_node: {allocation.gpus}, {error}"
+        ) from None
+    if (num_nodes := max(len(place.nodes) for place in placement.places if place)) > 1:
+        backend.inspect(setup.model_copy(update={"num_nodes": num_nodes}))
+    return allocation, placement
+
+
+def _check_data(job: Job, setup: Setup, *, has_gpu: bool, dry_run: bool, overwrite: bool) -> None:
+    """The weights are fetched only once the input has been found sound."""
+    try:
+        dataset = open_dataset(job)
+        check_model_fits(job, dataset.layout, setup.model)
+    except InvalidJob as error:
+        if not job.slurm.dependency:
+            raise
+        log.warning("the input is not ready, which is fine if the jobs that this one waits for write it: %s", error)
+        dataset = None
+    if dry_run:
+        return
+    locate_model(job.engine)
+    if dataset:
+        schema = result_schema(job, dataset.layout)
+        fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=has_gpu)
+        check_output(job, fingerprint, dataset.num_rows, overwrite=overwrite)
+
+
+def _input_folders(job: Job) -> list[Path]:
+    """For a glob, or a path that is not there yet, the nearest folder that is."""
+    paths = [Path(path.removeprefix("file://")) for path in job.input.path if not is_url(path.removeprefix("file://"))]
+    folders = [next(folder for folder in (path, *path.parents) if folder.is_dir()) for path in paths]
+    return [*folders, *(folder.resolve() for folder in folders)]
+
+
+def _model_folders(model: ModelFiles) -> list[Path]:
+    """A snapshot in the hub's cache is made of links to files elsewhere in it."""
+    folders = filter(None, (model.folder, model.tokenizer_folder))
+    return [Path(HF_HUB_CACHE) if folder.is_relative_to(HF_HUB_CACHE) else folder for folder in folders]
+
+
+def _hub_settings(model: ModelFiles) -> dict[str, str]:
+    """The nodes read what was fetched here, and need no network."""
+    uses_hub = Path(HF_HUB_CACHE) in _model_folders(model)
+    return {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"} if uses_hub else {}
