@@ -144,9 +144,9 @@ def _length_distribution(histogram: Histogram) -> Stats | None:
     if not (figures := _distribution(histogram)):
         return None
     width = int(histogram.most) // _NUM_BINS + 1
-    bins = np.bincount(np.rint(histogram.bucket_values()).astype(int) // width, histogram.buckets, _NUM_BINS)
+    bins = histogram.count_between(np.arange(_NUM_BINS + 1) * width - 0.5)
     whole = {name: round(value) for name, value in figures.items() if name != "mean"}
-    return figures | whole | {"bin_width": width, "bins": bins.astype(int).tolist()}
+    return figures | whole | {"bin_width": width, "bins": bins}
 
 
 def _sum(entries: Iterable[Stats], name: str) -> float | None:

@@ -33,7 +33,7 @@ def _about_speed(stats: Stats) -> Iterator[str]:
     if stats["engine_failures"]:
         yield f"Engines failed {counted(stats['engine_failures'], 'time')}. The logs say why."
     if (repeated := stats["repeated_tokens"]) and repeated > _NOTABLE_SHARE * stats["output_tokens"]:
-        yield f"{counted(repeated, 'token')} were lost to failures or stops, and had to be generated again."
+        yield f"{counted(repeated, 'token')} went to rows that a failure or a stop cut short."
     if (startup := stats["startup_seconds"]) and startup > 0.25 * wall:
         yield f"Starting and loading the model took {percent(startup / wall)} of the time ({duration(startup)})."
     if (idle := stats["idle_tail_seconds"]) and generation and idle > _NOTABLE_SHARE * generation:

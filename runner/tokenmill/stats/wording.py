@@ -27,18 +27,23 @@ def duration(seconds: float | None) -> str:
         return f"{seconds * 1000:.3g} ms"
     if seconds < 100:
         return f"{seconds:.3g} s"
+    if seconds < 3570:
+        minutes, rest = divmod(round(seconds), 60)
+        return f"{minutes} min {rest} s".removesuffix(" 0 s")
     hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{round(seconds) // 60} min {round(seconds) % 60} s"
+    return f"{hours} h {minutes} min".removesuffix(" 0 min")
 
 
 def size(num_bytes: float | None) -> str:
     if num_bytes is None:
         return UNMEASURED
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if num_bytes < 1000:
-            return f"{num_bytes:.3g} {unit}"
+    if num_bytes < 1000:
+        return f"{num_bytes:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
         num_bytes /= 1024
-    return f"{num_bytes:.3g} TiB"
+        if num_bytes < 999.5:
+            return f"{num_bytes:.1f} {unit}"
+    return f"{num_bytes / 1024:,.1f} TiB"
 
 
 def printable(text: str, width: int) -> str:

@@ -19,7 +19,7 @@ from tokenmill.store.redact import redact
 Fingerprint = dict[str, str]
 
 _MAY_CHANGE = {
-    "input": {"path", "limit", "too_long", "window_mb"},
+    "input": {"path", "limit", "too_long", "max_row_mb", "window_mb"},
     "output": {"path", "commit_seconds", "part_mb"},
     "sampling": {"timeout_seconds"},
     "engine": {
@@ -32,7 +32,7 @@ _MAY_CHANGE = {
 }
 # These count by what they resolve to, so that a moved model or a spelt-out default is no change.
 _RESOLVED = {
-    "input": {"column", "format"},
+    "input": {"column"},
     "output": {"columns", "text"},
     "engine": {"model", "revision", "tokenizer", "eos_ids", "backend", "dtype", "options"},
 }

@@ -9,7 +9,7 @@ _SMALLEST = 1e-7
 
 
 class Histogram(BaseModel):
-    """Bucket `b` counts the values nearest to 1.02 ** b, so quantiles are right within 1%. The rest is exact."""
+    """Bucket `b` counts the values nearest to 1.02 ** b, so quantiles are right within 2%. The rest is exact."""
 
     count: int = 0
     total: float = 0
@@ -51,8 +51,14 @@ class Histogram(BaseModel):
             buckets=buckets.tolist(),
         )
 
-    def bucket_values(self) -> NDArray[np.float64]:
-        return np.clip(_GROWTH ** (self.first_bucket + np.arange(len(self.buckets))), self.least, self.most)
-
     def quantile(self, share: float) -> float:
-        return float(self.bucket_values()[np.searchsorted(np.cumsum(self.buckets), share * self.count)])
+        index = int(np.searchsorted(np.cumsum(self.buckets), share * self.count))
+        if index == len(self.buckets) - 1:
+            return self.most  # values pile up at a limit such as max_tokens
+        return _GROWTH ** (self.first_bucket + index) if index else self.least
+
+    def count_between(self, edges: NDArray[np.float64]) -> list[int]:
+        """The values in a bucket are taken to be spread evenly over it."""
+        bounds = _GROWTH ** (self.first_bucket - 0.5 + np.arange(len(self.buckets) + 1))
+        below = np.interp(edges, np.clip(bounds, self.least, self.most), np.cumsum([0, *self.buckets]))
+        return [int(count) for count in np.diff(np.rint(below))]

@@ -22,8 +22,8 @@ _URL_QUERY = re.compile(r"(://[^\s?]{0,2000})\?[^\s=]{0,200}=\S*")
 
 def redact_job(settings: dict[str, Any]) -> dict[str, Any]:
     """Templates, patterns and stops are left as they are: they are part of the data, and may look like anything."""
-    paths = {"path": redact(settings["input"]["path"])}
-    return settings | {"input": settings["input"] | paths} | redact({name: settings[name] for name in _WITH_SECRETS})
+    sections = {name: redact(settings[name]) for name in _WITH_SECRETS}
+    return settings | sections | {"input": settings["input"] | {"path": redact(settings["input"]["path"])}}
 
 
 def redact(value: Any) -> Any:

@@ -1,20 +1,25 @@
 """What the parts hold. They are the only record of what is done."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from tokenmill.errors import JobFailed
 from tokenmill.store.folder import author_of
 from tokenmill.store.part import DamagedPart, Footer, Part, open_part
-from tokenmill.store.rows import RowSet
+from tokenmill.store.rows import Rows, RowSet
 from tokenmill.store.tally import Measures, Tally
 
 # A week's output is too much to read at each resume. Past this, only parts that were touched since their commit are
 # checksummed, and the rest is left to `verify`.
 ROUTINE_CHECK_BYTES = 512 << 20
 EVERY_BYTE = math.inf
+_THREADS = 8
+Found = TypeVar("Found")
 
 
 @dataclass
@@ -62,13 +67,18 @@ class Survey:
 
     def read(self, parts: list[Path], check_bytes: float = ROUTINE_CHECK_BYTES) -> "Survey":
         """The newest go first, as the likeliest to have been torn by a crash."""
-        for path in reversed(parts):
+
+        def look_at(path: Path) -> tuple[Part, Rows]:
+            nonlocal check_bytes
+            with open_part(path) as part:
+                if check_bytes > 0 or not part.looks_untouched:
+                    check_bytes -= part.stat.st_size
+                    part.check()
+                return part, part.rows()
+
+        for path, look in _ahead(look_at, parts[::-1]):
             try:
-                with open_part(path) as part:
-                    if check_bytes > 0 or not part.looks_untouched:
-                        part.check()
-                        check_bytes -= part.stat.st_size
-                    self._add(part)
+                self._add(*look.result())
             except DamagedPart as fault:
                 self.faults[path] = str(fault)
             except FileNotFoundError:
@@ -85,8 +95,8 @@ class Survey:
         except FileNotFoundError:
             return False
 
-    def _add(self, part: Part) -> None:
-        footer, rows = part.footer, part.rows()
+    def _add(self, part: Part, rows: Rows) -> None:
+        footer = part.footer
         if footer.job_digest != self.job_digest:
             raise DamagedPart("another job wrote it")
         if len(rows) != footer.tally.rows or rows.min() < 0 or rows.max() >= self.committed.capacity:
@@ -104,3 +114,14 @@ class Survey:
             self.with_error_rows.append(part.path)
         if not part.looks_untouched:
             self.touched[part.path] = footer.stamp
+
+
+def _ahead(function: Callable[[Path], Found], paths: list[Path]) -> Iterator[tuple[Path, Future[Found]]]:
+    """Several at once, because on a network file system most of the time goes to waiting."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        pending: deque[tuple[Path, Future[Found]]] = deque()
+        for path in paths:
+            pending.append((path, pool.submit(function, path)))
+            if len(pending) > 2 * _THREADS:
+                yield pending.popleft()
+        yield from pending
