@@ -24,7 +24,7 @@ MIN_SCANNED_ROWS = 100_000
 
 _BINARY_READERS = {"parquet": ParquetReader, "arrow": ArrowReader, "npy": NpyReader}
 _BLOCK_BYTES = 2**24
-_PLAN_BYTES_PER_ROW = 128
+_PLAN_BYTES_PER_ROW = 256
 _THREADS = 8
 
 

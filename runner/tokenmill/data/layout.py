@@ -24,7 +24,7 @@ MASK = "attention_mask"
 _ID_NAMES = ("input_ids", "prompt_token_ids", "prompt_ids", "token_ids")
 LIST_NAMES = (*_ID_NAMES, "messages")
 """Strings in these columns are lists written as JSON, never prompts to be tokenised as they are."""
-_PROMPT_NAMES = (*LIST_NAMES, "tokens", "prompt", "text")
+PROMPT_NAMES = (*LIST_NAMES, "tokens", "prompt", "text")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -119,8 +119,8 @@ def _prompt_kind(field: pa.Field, is_named: bool) -> PromptKind | None:
 
 def _evident_prompt(schema: pa.Schema, taken: set[str]) -> str:
     free = [field for field in schema if field.name not in taken and not _PANDAS_INDEX.fullmatch(field.name)]
-    candidates: list[str] = [field.name for field in free if _prompt_kind(field, field.name in _PROMPT_NAMES)]
-    conventional = [name for name in candidates if name.lower() in _PROMPT_NAMES]
+    candidates: list[str] = [field.name for field in free if _prompt_kind(field, field.name in PROMPT_NAMES)]
+    conventional = [name for name in candidates if name.lower() in PROMPT_NAMES]
     if {"output_ids", "finish_reason"} <= set(schema.names):  # an earlier job's prompts, or its answers?
         candidates = [name for name in candidates if name not in ("finish_reason", "error_code", "error")]
     elif "input_ids" in candidates:

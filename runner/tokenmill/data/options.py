@@ -14,7 +14,7 @@ from tokenmill.data.layout import Layout
 from tokenmill.job.mistakes import reason
 from tokenmill.job.sampling import Sampling
 
-_LIST_OPTIONS = ("stop", "stop_ids", "stop_sequences", "choices")
+_LIST_OPTIONS = {"stop": str, "stop_ids": int, "stop_sequences": list, "choices": str}
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class OptionReader:
     def _validate(self, cells: str) -> tuple[str | None, int, int] | str:
         """The options as JSON, `max_tokens` and the number of samples; or what is wrong with them."""
         given = {name: cell for name, cell in zip(self._columns, json.loads(cells), strict=True) if cell is not None}
-        for name in _LIST_OPTIONS:
+        for name, item in _LIST_OPTIONS.items():
             if isinstance(given.get(name), str):
-                given[name] = _list_in(given[name])
+                given[name] = _list_in(given[name], item)
         try:
             sampling = self._sampling.for_row(given)
         except ValidationError as error:
@@ -65,10 +65,10 @@ class OptionReader:
         return text, sampling.max_tokens, sampling.num_samples
 
 
-def _list_in(cell: str) -> object:
+def _list_in(cell: str, item: type) -> object:
     """A CSV cell can hold a list only as JSON."""
     try:
         value = json.loads(cell)
     except (ValueError, RecursionError):
         return cell
-    return value if isinstance(value, list) and value else cell
+    return value if isinstance(value, list) and all(isinstance(each, item) for each in value) else cell

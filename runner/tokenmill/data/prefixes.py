@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from tokenmill.data.arrays import Ints, Ragged, list_lengths, offsets_of, ranges
 from tokenmill.data.layout import Layout
@@ -39,6 +40,12 @@ class Keys:
         size = np.concatenate(sizes)
         return cls(Ragged(np.concatenate(hashes), offsets_of(size // _STRIDE_BYTES)), size // BYTES_PER_TOKEN)
 
+    @classmethod
+    def of_ids(cls, ids: pa.ListArray) -> "Keys":
+        prompts = _id_bytes(Ragged.of(ids))
+        hashes = Ragged(_hash_strides(prompts), offsets_of(prompts.lengths // _STRIDE_BYTES))
+        return cls(hashes, prompts.lengths // BYTES_PER_TOKEN)
+
     def sorted_order(self) -> Ints:
         """An order in which the rows that share any one prefix are adjacent."""
         buffers = [
@@ -61,7 +68,7 @@ class Keys:
         return shared
 
 
-def _hash_strides(prompts: Ragged) -> np.typing.NDArray[np.uint32]:
+def _hash_strides(prompts: Ragged) -> NDArray[np.uint32]:
     counts = prompts.lengths // _STRIDE_BYTES
     if not counts.any():
         return np.zeros(0, np.uint32)
@@ -73,12 +80,16 @@ def _hash_strides(prompts: Ragged) -> np.typing.NDArray[np.uint32]:
 def _prompt_bytes(batch: pa.RecordBatch, layout: Layout, pad_id: int | None) -> Ragged:
     if layout.kind == "ids":
         ids, _ = unpad(batch[layout.prompt_column], batch[layout.mask_column] if layout.mask_column else None, pad_id)
-        with np.errstate(invalid="ignore"):  # a null id is NaN
-            return Ragged(ids.values.astype(np.int32, copy=False).view(np.uint8), ids.offsets * BYTES_PER_TOKEN)
+        return _id_bytes(ids)
     parts = [_as_binary(batch[name]) for name in layout.prompt_columns.values()] or [_as_binary(pa.nulls(len(batch)))]
     # A stride between a template's columns stands for its own text, and makes a short first column count.
     separator = pa.scalar(bytes(_STRIDE_BYTES), pa.large_binary())
     return _bytes_of(parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, separator))
+
+
+def _id_bytes(ids: Ragged) -> Ragged:
+    with np.errstate(invalid="ignore"):  # a null id is NaN
+        return Ragged(ids.values.astype(np.int32, copy=False).view(np.uint8), ids.offsets * BYTES_PER_TOKEN)
 
 
 def _as_binary(array: pa.Array) -> pa.LargeBinaryArray:

@@ -68,7 +68,7 @@ class PromptReader:
         for index in range(len(chunk)):
             try:
                 prompt = self._prompt({variable: values[index] for variable, values in columns.items()})
-                if isinstance(prompt, list) and not isinstance(prompt[0], dict):
+                if self._layout.kind == "json" and isinstance(prompt, list) and not isinstance(prompt[0], dict):
                     rows[index] = _checked_ids(prompt)
                     continue
                 if self._tokenizer is None:

@@ -29,7 +29,7 @@ class Message(Section):
 class Input(Section):
     """The prompts."""
 
-    path: OneOrMore[Text] = Field(min_length=1)
+    path: OneOrMore[Text]
     """A file, folder, glob or URL, or a list of them, relative to the file that says it."""
     format: Format | None = None
     """By default, what each file's name says."""
@@ -52,7 +52,9 @@ class Input(Section):
 
     @field_validator("path")
     @classmethod
-    def _refuse_credentials(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_paths(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        if not paths:
+            raise ValueError("should name at least one file, folder, glob or URL")
         for url in map(urlsplit, filter(is_url, paths)):
             has_login = url.password or (url.username and url.scheme.startswith("http"))
             if has_login or any(

@@ -1,7 +1,7 @@
 """Builds a `Job` from a file or a mapping, the files that it extends, and `--set` overrides."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -95,14 +95,16 @@ def _layers(documents: list[Document]) -> list[Document]:
     return layers
 
 
-def _path_settings() -> Iterator[tuple[str, str]]:
-    def mentions_path(annotation: Any) -> bool:
-        return annotation is Path or any(map(mentions_path, get_args(annotation)))
+def _settings_of_type(kind: type) -> set[Key]:
+    def mentions(annotation: Any) -> bool:
+        return annotation is kind or any(map(mentions, get_args(annotation)))
 
-    for section, model in SECTIONS.items():
-        for name, field in model.model_fields.items():
-            if name == "path" or (section, name) in _HUB_IDS_OR_FOLDERS or mentions_path(field.annotation):
-                yield section, name
+    return {
+        (section, name)
+        for section, model in SECTIONS.items()
+        for name, field in model.model_fields.items()
+        if mentions(field.annotation)
+    }
 
 
 def _resolve_paths(layer: Document) -> None:
@@ -117,7 +119,7 @@ def _resolve_paths(layer: Document) -> None:
         is_hub_id = key in _HUB_IDS_OR_FOLDERS and not text.startswith((".", "~")) and not os.path.exists(path)
         return text if is_hub_id else path
 
-    for section, name in _path_settings():
+    for section, name in {("input", "path"), *_HUB_IDS_OR_FOLDERS, *_settings_of_type(Path)}:
         if isinstance(settings := layer.values.get(section), dict) and name in settings:
             settings[name] = resolve(settings[name], (section, name))
 
@@ -148,6 +150,9 @@ def _merge(base: dict[str, Any], layer: dict[str, Any], key: Key) -> None:
 
 
 def _validate(job: Document) -> Job:
+    for section, name in (_settings_of_type(int) | _settings_of_type(float)) - _settings_of_type(bool):
+        if isinstance(settings := job.values.get(section), dict) and isinstance(settings.get(name), bool):
+            settings[name] = str(settings[name]).lower()  # pydantic would take `top_logprobs: true` for 1
     values = {name: {} for name in SECTIONS if Job.model_fields[name].is_required()} | job.values
     while True:
         try:

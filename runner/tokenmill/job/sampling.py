@@ -3,13 +3,37 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    WithJsonSchema,
+    model_validator,
+)
 
 from tokenmill.job.section import OneOrMore, Section
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Text = Annotated[str, Field(min_length=1)]
-JsonText = Annotated[str, BeforeValidator(lambda value: json.dumps(value) if isinstance(value, dict) else value)]
+
+
+def _as_json_text(schema: Any) -> Any:
+    if isinstance(schema, dict):
+        return json.dumps(schema)
+    try:
+        is_object = isinstance(schema, str) and isinstance(json.loads(schema), dict)
+    except (ValueError, RecursionError):
+        is_object = False
+    if not is_object:
+        raise ValueError("should be a JSON schema, as a mapping or as the JSON text of one")
+    return schema
+
+
+JsonText = Annotated[
+    str, BeforeValidator(_as_json_text), WithJsonSchema({"anyOf": [{"type": "object"}, {"type": "string"}]})
+]
 
 # These shape the result files, so they cannot vary by row.
 JOB_WIDE_OPTIONS = frozenset({"logprobs", "top_logprobs", "prompt_logprobs", "tempered_logprobs", "columns"})
@@ -103,7 +127,7 @@ class Sampling(Section):
         if not isinstance(options, dict):
             return options
         columns = {
-            option: value["column"]
+            option: str(value["column"])
             for option, value in options.items()
             if isinstance(value, dict) and set(value) == {"column"} and option in cls.model_fields
         }

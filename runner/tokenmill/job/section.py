@@ -1,13 +1,22 @@
 """What all sections of a job file have in common."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetJsonSchemaHandler
 
 Item = TypeVar("Item")
 
+
+class _AlsoOneItem:
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        several = handler(schema)
+        return {"anyOf": [several["items"], several]}
+
+
 OneOrMore = Annotated[
-    tuple[Item, ...], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+    tuple[Item, ...],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    _AlsoOneItem(),
 ]
 
 

@@ -42,7 +42,7 @@ class Tokenizer:
             for name in _SPECIAL_TOKENS
             if (token := config.get(name))
         }
-        self.bos_id, self.eos_id = (self._special_id(name) for name in ("bos_token", "eos_token"))
+        self.bos_id, self.eos_id, self.pad_id = map(self._special_id, ("bos_token", "eos_token", "pad_token"))
         self.chat_template = _chat_template(folder, config)
         self._always_adds_bos = bool(config.get("add_bos_token")) and self.bos_id is not None
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from tokenmill.data.columns import common_field, holds_json, json_field
 from tokenmill.data.files import InputFile
 from tokenmill.data.formats import BATCH_BYTES, Wanted, text
+from tokenmill.data.layout import PROMPT_NAMES
 from tokenmill.job.io import Input
 
 MAX_COLUMNS = 4096
@@ -24,6 +25,7 @@ class RecordReader:
     def __init__(self, file: InputFile, settings: Input, enough_rows: float) -> None:
         self._file, self._max_chars = file, int(settings.max_row_mb * 2**20)
         self._is_table = file.format in ("csv", "tsv")
+        self._prompt_names = {settings.column, *PROMPT_NAMES}
         self.num_rows = 0
         fields: dict[str, pa.Field] = {}
         for records in self._blocks():
@@ -53,7 +55,8 @@ class RecordReader:
             kind = pa.array(values).type
         except (pa.ArrowException, OverflowError, UnicodeError):
             return json_field(name)
-        if self._is_table and pa.types.is_string(kind) and all(map(WHOLE_NUMBER.fullmatch, filter(None, values))):
+        may_be_numbers = self._is_table and pa.types.is_string(kind) and name not in self._prompt_names
+        if may_be_numbers and all(map(WHOLE_NUMBER.fullmatch, filter(None, values))):
             kind = pa.int64()
         return pa.field(name, kind) if _suits_parquet(kind) else json_field(name)
 

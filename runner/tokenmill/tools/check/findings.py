@@ -1,0 +1,183 @@
+"""Validates a job, its engine and its data, and estimates what the job will take."""
+
+import os
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenmill.cluster.gpus import Gpu, has_gpu
+from tokenmill.cluster.placement import Seat, count_ranks, place_replicas
+from tokenmill.data.dataset import Dataset, open_dataset
+from tokenmill.data.prepare import Preparer
+from tokenmill.data.results import result_schema
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.backends import choose_backend, get_backend, make_setup
+from tokenmill.executors.protocol import Blueprint, Setup
+from tokenmill.job.slurm import Slurm
+from tokenmill.job.spec import Job
+from tokenmill.model.files import ModelFiles, locate_model, read_json
+from tokenmill.model.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.store.fingerprint import job_fingerprint
+from tokenmill.store.folder import OutputFolder
+from tokenmill.store.manifest import check_output, recorded_backend
+from tokenmill.tools.check.rows import RowSurvey, SpecialIds, survey_rows
+
+Findings = dict[str, Any]
+"""Ready for JSON. Totals are for the whole input, scaled up where only a sample was examined."""
+
+SAMPLE_ROWS_OF_TEXT = 50_000
+_BYTES_PER_RESULT = 32
+_TEXT_BYTES_PER_TOKEN = 5
+
+
+@dataclass(frozen=True)
+class Rate:
+    output_tokens_per_second: float
+    """Of one GPU, or of one replica where there are no GPUs."""
+    output_tokens_per_row: float | None = None
+
+    @classmethod
+    def from_report(cls, path: Path) -> "Rate":
+        report = read_json(path)
+        try:
+            rate = report["output_tokens_per_second"] / (report["gpus"] or report["replicas"])
+            if rate > 0:
+                return cls(rate, report["output_tokens"] / report["rows"])
+        except (KeyError, TypeError, ZeroDivisionError):
+            pass
+        raise InvalidJob(f"--bench: {path} is not a report of `tokenmill bench` in which tokens were generated")
+
+
+def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None) -> Findings:
+    """Raises `InvalidJob` for whatever a run would refuse. Writes nothing but the hub's cache."""
+    dataset = open_dataset(job)
+    is_local = os.path.isdir(job.engine.model)
+    model = locate_model(job.engine, weights=is_local)
+    on_cluster = job.slurm != Slurm()
+    uses_gpus = (
+        (on_cluster and job.slurm.gpus_per_node != 0) or job.engine.device == "cuda" or has_gpu(job.engine.device)
+    )
+    uses_gpus = uses_gpus and job.engine.device != "cpu"
+
+    backend, reason = choose_backend(job.engine, model, uses_gpus)
+    if job.engine.backend == "auto" and (earlier := recorded_backend(OutputFolder(job.output.path))):
+        backend, reason = earlier, "the results so far came from it"
+    named = job.model_copy(update={"engine": job.engine.model_copy(update={"backend": backend})})
+    setup = make_setup(named, model, has_gpu=uses_gpus)
+    blueprint = get_backend(backend).inspect(setup)
+    placement = _placement(job, blueprint, on_cluster)
+
+    tokenizer = load_tokenizer(model) if model.tokenizer_folder else None
+    preparer = Preparer(job, dataset.layout, model, blueprint.limits)
+    sample_rows = sample_rows or (SAMPLE_ROWS_OF_TEXT if dataset.layout.is_text else dataset.num_rows)
+    survey = survey_rows(job, dataset, preparer, _special_ids(model, tokenizer), sample_rows)
+    scale = dataset.num_rows / survey.num_rows
+    totals = Counter({name: round(total * scale) for name, total in survey.totals.items()})
+    folder = next(path for path in (job.output.path, *job.output.path.parents) if path.exists())
+    return {
+        "rows": dataset.num_rows,
+        "examined_rows": survey.num_rows,
+        "files": len(dataset.files),
+        "prompt": {"kind": dataset.layout.kind, "columns": list(dataset.layout.prompt_columns)},
+        "model": job.engine.model,
+        "backend": backend,
+        "backend_reason": reason,
+        "context_tokens": blueprint.limits.max_sequence_tokens,
+        "eos_ids": list(model.eos_ids),
+        "placement": placement,
+        **_describe_rows(survey, tokenizer, scale),
+        "truncated_rows": totals["truncated_rows"],
+        "prompt_tokens": totals["prompt_tokens"],
+        "max_output_tokens": totals["output_tokens"],
+        "max_disk_bytes": _disk_bytes(job, dataset, totals),
+        "free_disk_bytes": shutil.disk_usage(folder).free,
+        "time": rate and _time(rate, totals["output_tokens"], dataset.num_rows, placement),
+        "output_problem": _output_problem(job, setup, dataset, uses_gpus),
+    }
+
+
+def _placement(job: Job, blueprint: Blueprint, on_cluster: bool) -> Findings:
+    world_size = blueprint.world_size
+    if on_cluster:
+        gpus_per_node = job.slurm.gpus_per_node
+        if gpus_per_node is None:
+            gpus_per_node = 0 if job.engine.device == "cpu" else world_size
+        gpus = tuple(Gpu(str(index), None) for index in range(gpus_per_node))
+        nodes = [Seat(f"node {number + 1}", gpus) for number in range(job.slurm.nodes)]
+    else:
+        nodes = [Seat.here("cpu" if job.engine.device == "cpu" else "auto")]
+    seats = [node for node in nodes for _ in range(count_ranks(node, world_size, job.replicas))]
+    placement = place_replicas(seats, world_size, job.replicas)
+    places = [place for place in placement.places if place]
+    return {
+        "where": "under Slurm" if on_cluster else "on this machine",
+        "gpus_per_replica": world_size,
+        "mode": blueprint.mode,
+        "replicas": [
+            {node: [gpu.name for gpu in gpus] for node, gpus in place.gpus_by_node.items()} for place in places
+        ],
+        "gpus": sum(place.num_gpus for place in places),
+        "unused_gpus": sum(len(node.gpus) for node in nodes) - sum(place.num_gpus for place in places),
+    }
+
+
+def _special_ids(model: ModelFiles, tokenizer: Tokenizer | None) -> SpecialIds:
+    bos = tokenizer.bos_id if tokenizer else model.config.get("bos_token_id")
+    pads = (tokenizer.pad_id if tokenizer else None, model.config.get("pad_token_id"), 0, *model.eos_ids)
+    adds_bos = tokenizer is not None and tokenizer.encode(["a"])[0][:1] == [bos]
+    return SpecialIds(bos, adds_bos, tuple(pad for pad in pads if isinstance(pad, int)))
+
+
+def _describe_rows(survey: RowSurvey, tokenizer: Tokenizer | None, scale: float) -> Findings:
+    first = None
+    if survey.first_prompt:
+        row, ids = survey.first_prompt
+        first = {"row": row, "ids": ids, "text": tokenizer.decode([ids])[0] if tokenizer else None}
+    percents = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+    return {
+        "first_prompt": first,
+        "prompt_lengths": {name: survey.percentile(p) for name, p in percents.items()} if survey.lengths else None,
+        "error_rows": round(survey.errors.total() * scale),
+        "errors": {
+            code: {"rows": round(count * scale), "examples": dict(survey.examples[code])}
+            for code, count in survey.errors.most_common()
+        },
+        "signs": {sign: round(count * scale) for sign, count in survey.signs.items() if count},
+        "shared_prefill": {"planned": survey.planned_share, "input_order": survey.arrival_share},
+    }
+
+
+def _disk_bytes(job: Job, dataset: Dataset, totals: Counter[str]) -> int:
+    """Before compression, if every answer runs to `max_tokens`."""
+    sampling = job.sampling
+    written = 4 + _TEXT_BYTES_PER_TOKEN * ("output_text" in result_schema(job, dataset.layout).names)
+    per_output_token = written + 4 * sampling.logprobs + 8 * sampling.top_logprobs
+    per_prompt_token = written * job.output.include_prompt + (4 + 8 * sampling.top_logprobs) * sampling.prompt_logprobs
+    tokens = totals["output_tokens"] * per_output_token + totals["sample_prompt_tokens"] * per_prompt_token
+    return tokens + totals["carried_bytes"] + totals["samples"] * _BYTES_PER_RESULT
+
+
+def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: Findings) -> Findings:
+    def hours(tokens: float) -> float:
+        return tokens / rate.output_tokens_per_second / 3600
+
+    likely = rate.output_tokens_per_row and hours(min(max_output_tokens, rate.output_tokens_per_row * num_rows))
+    return {
+        "output_tokens_per_second_per_gpu": rate.output_tokens_per_second,
+        "max_gpu_hours": hours(max_output_tokens),
+        "gpu_hours_at_benchmark_lengths": likely,
+        "max_wall_hours": hours(max_output_tokens) / (placement["gpus"] or len(placement["replicas"])),
+    }
+
+
+def _output_problem(job: Job, setup: Setup, dataset: Dataset, uses_gpus: bool) -> str | None:
+    schema = result_schema(job, dataset.layout)
+    has_results = bool(OutputFolder(job.output.path).parts())
+    fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=uses_gpus) if has_results else {}
+    try:
+        check_output(job, fingerprint, dataset.num_rows)
+    except InvalidJob as error:
+        return str(error)
+    return None

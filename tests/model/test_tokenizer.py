@@ -1,0 +1,80 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.jobs import environment
+from support.models import SMOLLM
+from tokenmill.job.engine import Engine
+from tokenmill.model.files import locate_model
+from tokenmill.model.tokenizer import load_tokenizer
+
+TEXTS = ["Hello, world .", " leading space\n\n\ttabs ", "naïve 😀 日本語", "a </s> b <|im_end|> c", "1234567"]
+USER, ASSISTANT = {"role": "user", "content": "Héllo  there"}, {"role": "assistant", "content": "Well,"}
+
+
+def ours_and_theirs(name):
+    import transformers
+
+    model = locate_model(Engine(model=str(name)), weights=False)
+    return load_tokenizer(model), transformers.AutoTokenizer.from_pretrained(model.folder)
+
+
+@pytest.mark.parametrize("name", ["tiny", SMOLLM])
+def test_it_agrees_with_transformers(name, tiny_model):
+    ours, theirs = ours_and_theirs(tiny_model if name == "tiny" else name)
+    ids = ours.encode(TEXTS)
+    assert ids == theirs(TEXTS)["input_ids"]
+    assert ours.decode(ids) == theirs.batch_decode(ids, clean_up_tokenization_spaces=False)
+    for chat, generate, options in [
+        ([USER], True, {"add_generation_prompt": True}),
+        ([{"role": "system", "content": "Be brief."}, USER, ASSISTANT, USER], True, {"add_generation_prompt": True}),
+        ([USER, ASSISTANT], True, {"continue_final_message": True}),
+        ([USER, ASSISTANT], False, {}),
+    ]:
+        expected = theirs.apply_chat_template(chat, return_dict=True, **options)["input_ids"]
+        assert ours.encode([ours.render_chat(chat, generate=generate)], is_chat=True) == [expected]
+
+
+def test_there_is_exactly_one_bos(tiny_model):
+    tokenizer = load_tokenizer(locate_model(Engine(model=str(tiny_model))))
+    rows = tokenizer.encode(["ba", "<s>ba"]) + tokenizer.encode([tokenizer.render_chat([USER])], is_chat=True)
+    assert [(ids[0], ids.count(1)) for ids in rows] == [(1, 1)] * 3
+
+
+def test_settings_kept_beside_tokenizer_json(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("chat_template.*"))
+    backend = json.loads((folder / "tokenizer.json").read_text())
+    backend["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    (folder / "tokenizer.json").write_text(json.dumps(backend))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["added_tokens_decoder"] = {"384": {"content": "<think>", "special": True, "normalized": False}}
+    config["chat_template"] = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ mood }}"}]
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    ours, theirs = ours_and_theirs(folder)
+    assert ours.encode(["a long <think> text"]) == theirs(["a long <think> text"])["input_ids"]
+    assert ours.render_chat([USER], mood="calm") == "calm"
+
+
+def test_a_folder_without_tokenizer_json_is_converted(tmp_path):
+    source = locate_model(Engine(model=SMOLLM), weights=False).folder
+    folder = shutil.copytree(
+        source, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.json", "*.safetensors")
+    )
+    ours, theirs = ours_and_theirs(folder)
+    assert ours.encode(TEXTS) == theirs(TEXTS)["input_ids"]
+    assert ours.render_chat([USER]) == theirs.apply_chat_template([USER], add_generation_prompt=True, tokenize=False)
+
+
+def test_torch_stays_out(tiny_model):
+    script = f"""
+import sys
+from tokenmill.data import dataset, plan, prepare, results
+from tokenmill.job.engine import Engine
+from tokenmill.model import files, tokenizer
+tokenizer.load_tokenizer(files.locate_model(Engine(model={str(tiny_model)!r}))).render_chat([{USER!r}])
+sys.exit("torch" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], env=environment(), check=True)
