@@ -37,8 +37,9 @@ _LOG_TAIL_BYTES = 1000
 class EngineFailure(JobFailed):
     """The engine died, hung or could not load."""
 
-    job_is_at_fault = False
-    """The backend refused the job, so another try would end the same way."""
+    def __init__(self, message: str, *, job_is_at_fault: bool = False, is_worth_a_restart: bool = True) -> None:
+        super().__init__(message)
+        self.job_is_at_fault, self.is_worth_a_restart = job_is_at_fault, is_worth_a_restart
 
 
 class EngineClient:
@@ -102,7 +103,8 @@ class EngineClient:
                 self.stats, self.num_orders_obeyed = message.stats, message.num_orders
                 batches += [] if completions is None else [completions]
             elif isinstance(message, Broken):
-                self._fail(f"failed: {message.cause}", job_is_at_fault=message.job_is_at_fault and not self.limits)
+                refused = message.job_is_at_fault and self.limits is None
+                self._fail(message.cause if refused else f"the engine failed: {message.cause}", job_is_at_fault=refused)
             else:
                 self._fail_by_exit(self._process.wait(0.5))
         if status is not None and self._listener_is_unanswered():
@@ -147,9 +149,10 @@ class EngineClient:
 
     def _judge_silence(self, seconds: float) -> None:
         if self.limits is None and seconds > self._settings.load_seconds:
-            self._fail(f"did not load within {self._settings.load_seconds:g} s (engine.load_seconds)")
+            cause = f"the engine did not load within {self._settings.load_seconds:g} s (engine.load_seconds)"
+            self._fail(cause, is_worth_a_restart=False)
         if self.limits is not None and seconds > self._settings.stall_seconds:
-            self._fail(f"made no progress for {self._settings.stall_seconds:g} s (engine.stall_seconds)")
+            self._fail(f"the engine made no progress for {self._settings.stall_seconds:g} s (engine.stall_seconds)")
 
     def _fail_by_exit(self, status: int | None) -> None:
         if status == 128 + signal.SIGKILL:
@@ -160,12 +163,10 @@ class EngineClient:
             file.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL_BYTES))
             if lines := file.read().decode(errors="replace").strip().splitlines():
                 ending += ". Its last words:\n    " + "\n    ".join(lines[-5:])
-        self._fail(ending)
+        self._fail(f"the engine {ending}")
 
-    def _fail(self, what_it_did: str, *, job_is_at_fault: bool = False) -> None:
-        if self._failure is None:
-            self._failure = EngineFailure(f"the engine {what_it_did}")
-            self._failure.job_is_at_fault = job_is_at_fault
+    def _fail(self, cause: str, **traits: bool) -> None:
+        self._failure = self._failure or EngineFailure(cause, **traits)
 
 
 def _work_done(stats: ExecutorStats) -> tuple[int, int]:

@@ -23,13 +23,14 @@ from typing import IO
 import psutil
 
 _GRACE_SECONDS = 3.0  # between SIGTERM and SIGKILL: a launcher needs it to end its workers on other nodes
+_SCRATCH_VARIABLE = "TOKENMILL_SCRATCH"  # a kept command's own keepers work inside its folder, so that theirs go too
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def make_scratch() -> Path:
     """A private folder whose path is short enough to hold sockets, ours and a launcher's."""
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= 40
-    return Path(tempfile.mkdtemp(prefix="tokenmill-", dir=None if is_short else "/tmp"))
+    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= 40 else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="tokenmill-", dir=os.environ.get(_SCRATCH_VARIABLE, parent)))
 
 
 class KeptProcess:
@@ -41,7 +42,7 @@ class KeptProcess:
         self._scratch = scratch
         self._keeper = subprocess.Popen(
             [sys.executable, "-m", __name__, str(scratch), *argv],
-            env=environment,
+            env={**environment, _SCRATCH_VARIABLE: str(scratch)},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -63,6 +64,9 @@ class KeptProcess:
         self._keeper.stdin.close()
         self._keeper.terminate()  # a process that the owner forked may hold the pipe open
         self.wait(4 * _GRACE_SECONDS)
+        if self._keeper.returncode in (-signal.SIGKILL, None):  # it could not do its work
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
@@ -72,6 +76,7 @@ def keep(argv: Sequence[str]) -> int:
     signal.set_wakeup_fd(wake)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # in case we have been stopped
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay in our tree, also those in sessions of their own
     command = subprocess.Popen(
         argv, stdin=subprocess.DEVNULL, preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

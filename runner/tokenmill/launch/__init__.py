@@ -1,0 +1,1 @@
+"""Starts a job's ranks, or joins those that a launcher started."""

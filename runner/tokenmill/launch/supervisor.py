@@ -1,0 +1,157 @@
+"""Runs a job on this machine: starts its ranks, and starts them again if they die or freeze."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import IO, Any
+
+from pydantic import ValidationError
+
+from tokenmill.cluster.mpi import rank_command
+from tokenmill.cluster.placement import Seat, count_ranks
+from tokenmill.engine.clock import WatchClock
+from tokenmill.engine.keeper import KeptProcess, make_scratch
+from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly
+from tokenmill.job.load import dump_job
+from tokenmill.job.spec import Job
+from tokenmill.launch.supervised import Desk, Orders
+from tokenmill.loop.options import RunOptions
+from tokenmill.loop.outcome import Outcome
+
+log = logging.getLogger(__name__)
+
+MAX_FRUITLESS_STARTS = 4
+MAX_LOCAL_RANKS = 256
+_WATCH_SECONDS = 0.02
+_SILENCE_MARGIN_SECONDS = 6.0  # other ranks notice a frozen rank 0 first, and commit before they leave
+_FIRST_BEAT_MARGIN_SECONDS = 20.0
+_STOP_SECONDS = 15.0
+_PARTING_SECONDS = 12.0
+
+
+def supervise(job: Job, options: RunOptions | None = None) -> dict[str, Any]:
+    """The stats of a job that went well. Any other outcome is raised."""
+    return run_to_the_end(job, options or RunOptions(), time.time()).unwrap()
+
+
+def run_to_the_end(job: Job, options: RunOptions, started_at: float) -> Outcome:
+    num_ranks = _count_ranks(job, options)
+    fruitless_starts, most_rows = 0, 0
+    with _counting_stop_signals() as stop_signals:
+        while True:
+            with Ranks(job, num_ranks, Orders(options=options, started_at=started_at)) as ranks:
+                outcome = ranks.watch(stop_signals)
+            if outcome.is_final or outcome.exit_status != StoppedEarly.exit_status:
+                return outcome
+            if stop_signals:
+                return Outcome.of(StoppedEarly("stopped early. The same command resumes the job"))
+            if ranks.committed_rows is not None:
+                options = dataclasses.replace(options, overwrite=False, retry_errors=False)
+            fruitless_starts = 0 if (ranks.committed_rows or 0) > most_rows else fruitless_starts + 1
+            most_rows, started_at = max(most_rows, ranks.committed_rows or 0), time.time()
+            if fruitless_starts == MAX_FRUITLESS_STARTS:
+                return Outcome.of(
+                    JobFailed(f"{outcome.message}. Giving up: {fruitless_starts} starts committed nothing")
+                )
+            log.warning("%s. Starting the ranks again", outcome.message)
+
+
+def _count_ranks(job: Job, options: RunOptions) -> int:
+    """Rank 0 checks the job. Looking at the model here as well would only slow the start, unless the count needs it."""
+    seat, world_size = Seat.here(job.engine.device), 1
+    if job.replicas == "auto" and len(seat.gpus) > 1:
+        from tokenmill.executors.backends import get_backend
+        from tokenmill.loop.preflight import resolve_setup
+
+        setup, _ = resolve_setup(job, options, [seat])
+        world_size = get_backend(setup.engine.backend).inspect(setup).world_size
+    count = count_ranks(seat, world_size, job.replicas)
+    if count > MAX_LOCAL_RANKS:
+        raise InvalidJob(f"replicas: one machine runs at most {MAX_LOCAL_RANKS}, not {count:,}. Use tokenmill submit")
+    return min(count, len(seat.gpus) or count)  # with too few GPUs, rank 0 says so
+
+
+@contextlib.contextmanager
+def _counting_stop_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP) if is_main else ()
+    before = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in numbers
+        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)  # nohup
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class Ranks:
+    """One start of the ranks. Leaving the context ends whatever is left of them."""
+
+    def __init__(self, job: Job, num_ranks: int, orders: Orders) -> None:
+        self.committed_rows: int | None = None
+        """None until their attempt has begun."""
+        self._stall_seconds = job.engine.stall_seconds
+        self._desk = desk = Desk(make_scratch())
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, desk.folder, ignore_errors=True)
+            desk.job.write_text(dump_job(job), encoding="utf-8")
+            desk.orders.write_text(orders.model_dump_json())
+            self._heartbeat = stack.enter_context(desk.heartbeat.open("w+b", buffering=0))
+            self._outcome = stack.enter_context(desk.outcome.open("w+b", buffering=0))
+            argv = [sys.executable, "-m", "tokenmill.launch.supervised", str(desk.folder)]
+            command = rank_command(num_ranks, argv, desk.folder)
+            self._process = KeptProcess(command.argv, command.environment, desk.folder)
+            stack.callback(self._process.end)
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> "Ranks":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def watch(self, stop_signals: list[int]) -> Outcome:
+        """Only rank 0's own word counts: a launcher may exit with any status, or not at all."""
+        clock, last_beat = WatchClock(), b""
+        frozen_at, stop_by = self._stall_seconds + _FIRST_BEAT_MARGIN_SECONDS, math.inf
+        while True:
+            has_ended, now = self._process.wait(_WATCH_SECONDS) is not None, clock.now()
+            if (beat := _read(self._heartbeat)) != last_beat:
+                last_beat, frozen_at = beat, now + self._stall_seconds + _SILENCE_MARGIN_SECONDS
+                self.committed_rows = rows if (rows := int(beat.split()[1])) >= 0 else None
+            with contextlib.suppress(ValidationError):  # missing, or half written
+                outcome = Outcome.model_validate_json(_read(self._outcome))
+                self._process.wait(_PARTING_SECONDS)
+                return outcome
+            if stop_signals and stop_by == math.inf:
+                stop_by = now + _STOP_SECONDS
+                with contextlib.suppress(OSError):
+                    self._desk.stop_flag.touch()
+            if has_ended:
+                return _loss("a rank or its launcher was lost")
+            if now > stop_by or stop_signals.count(signal.SIGINT) > 1:
+                return _loss("the ranks did not stop in time")
+            if now > frozen_at:
+                who = f"rank 0 on {socket.gethostname()}" if last_beat else "a rank or its launcher"
+                return _loss(f"{who} is frozen, silent for over {self._stall_seconds:g} s (engine.stall_seconds)")
+
+
+def _read(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()
+
+
+def _loss(message: str) -> Outcome:
+    return Outcome.of(StoppedEarly(message), is_final=False)

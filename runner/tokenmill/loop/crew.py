@@ -1,0 +1,133 @@
+"""The coordinator's knowledge of the ranks: what each is doing, and which are lost."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tokenmill.engine.clock import WatchClock
+from tokenmill.errors import TokenmillError
+from tokenmill.loop.messages import Assignment, Chunk, Farewell, News, Notice, Ping, Pong, Report, Spent, Stop
+from tokenmill.store.progress import ReplicaStatus
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Member:
+    rank: int
+    node: str
+    replica: int | None = None
+    report: Report | None = None
+    heard_at: float = 0
+    num_chunks: int = 0
+    fate: str | None = None
+    """Why it no longer takes part: stopped, retired or lost."""
+    has_said_farewell: bool = False
+
+    @property
+    def is_settled(self) -> bool:
+        return not self.num_chunks or bool(self.report and self.report.is_settled and self.is_up_to_date)
+
+    @property
+    def is_up_to_date(self) -> bool:
+        return bool(self.report and self.report.num_chunks == self.num_chunks)
+
+    @property
+    def is_loading(self) -> bool:
+        return self.report is None or self.report.state == "loading"
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.node}" + ("" if self.replica is None else f" (replica {self.replica})")
+
+
+class Crew:
+    def __init__(self, nodes: Sequence[str], send: Callable[[int, object], None]) -> None:
+        self.members = [Member(rank, node) for rank, node in enumerate(nodes)]
+        self.working: dict[int, Member] = {}
+        """The ranks that run a replica and still take part."""
+        self.asking: dict[int, int] = {}
+        """How many sequences each of them wants, in the order in which they asked."""
+        self.held_cost: dict[int, float] = {}
+        """Figures that the hand-out has yet to hear of."""
+        self.failures: list[TokenmillError] = []
+        self.clock = WatchClock()
+        self._send = send
+
+    def assign(self, rank: int, assignment: Assignment) -> None:
+        member = self.working[rank] = self.members[rank]
+        member.replica, member.heard_at = assignment.place.replica, self.clock.now()
+        self._send(rank, assignment)
+
+    def give(self, rank: int, chunk: Chunk) -> None:
+        self.members[rank].num_chunks += 1
+        self._send(rank, chunk)
+
+    def announce_spent(self) -> None:
+        for rank in self.working:
+            self._send(rank, Spent())
+
+    def announce_stop(self) -> None:
+        for member in self.members:
+            self._send(member.rank, Stop())
+
+    def hear(self, rank: int, news: News) -> None:
+        member = self.members[rank]
+        if isinstance(news, Ping):
+            self._send(rank, Pong())
+        # Pings come from a rank's MPI thread, and so vouch for its replica only while that is setting itself up.
+        if not isinstance(news, Ping) or member.report is None:
+            member.heard_at = self.clock.now()
+        if isinstance(news, Farewell):
+            member.has_said_farewell = True
+        if rank not in self.working:
+            return
+        if isinstance(news, Report):
+            self._note_report(member, news)
+        elif isinstance(news, Notice):
+            log.warning("replica %s on %s: %s", member.replica, member.node, news.text)
+        elif isinstance(news, Farewell):
+            self._remove(member, "retired" if news.failure else "stopped")
+            if news.failure:
+                self.failures.append(news.failure)
+            if news.failure and self.working:  # the last one's failure is the job's
+                log.warning("replica %s on %s is retired: %s", member.replica, member.node, news.failure)
+
+    def silent_for(self, seconds: float) -> list[Member]:
+        long_ago = self.clock.now() - seconds
+        return [member for member in self.working.values() if member.heard_at < long_ago]
+
+    def give_up(self, member: Member, why: str) -> None:
+        """The caller fences it."""
+        log.warning("%s %s: its unfinished rows go to the others", member, why)
+        self._remove(member, "lost")
+        self._send(member.rank, Stop())
+
+    def statuses(self) -> list[ReplicaStatus]:
+        return [
+            ReplicaStatus(
+                replica=member.replica,
+                node=member.node,
+                state=member.fate or report.state,
+                rows=report.committed_rows if member.fate else report.finished_rows,
+            )
+            for member in self.members
+            if member.replica is not None and (report := member.report or Report())
+        ]
+
+    def reports(self) -> list[Report]:
+        return [member.report for member in self.members if member.report]
+
+    def _note_report(self, member: Member, report: Report) -> None:
+        member.report = report
+        if member.is_up_to_date:
+            self.held_cost[member.rank] = report.held_cost
+            if report.wanted_sequences:
+                self.asking[member.rank] = report.wanted_sequences
+            else:
+                self.asking.pop(member.rank, None)
+
+    def _remove(self, member: Member, fate: str) -> None:
+        member.fate = fate
+        del self.working[member.rank]
+        self.asking.pop(member.rank, None)
+        self.held_cost[member.rank] = 0

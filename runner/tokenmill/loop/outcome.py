@@ -1,0 +1,29 @@
+"""How a run ended, in a form that can pass from rank 0 to whoever started it."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError, TooManyErrorRows
+
+_ERRORS = {error.exit_status: error for error in (JobFailed, InvalidJob, TooManyErrorRows, StoppedEarly)}
+
+
+class Outcome(BaseModel):
+    exit_status: int = 0
+    message: str = ""
+    stats: dict[str, Any] | None = None
+    summary: str = ""
+    is_final: bool = True
+    """False if ranks were lost, so that a fresh start might do better, or if a later attempt has taken over."""
+
+    @classmethod
+    def of(cls, error: TokenmillError | None, **rest: Any) -> "Outcome":
+        return cls(exit_status=error.exit_status, message=str(error), **rest) if error else cls(**rest)
+
+    def unwrap(self) -> dict[str, Any]:
+        """The stats of a job that went well. Any other outcome is raised."""
+        if self.exit_status:
+            raise _ERRORS[self.exit_status](self.message, self.stats)
+        assert self.stats is not None
+        return self.stats
