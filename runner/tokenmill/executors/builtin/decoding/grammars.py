@@ -1,0 +1,56 @@
+"""Answers held to a JSON schema, a regular expression or a list of choices, through llguidance."""
+
+import functools
+import json
+
+import llguidance
+import llguidance.numpy
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from tokenmill.job.sampling import Sampling
+from tokenmill.model.files import ModelFiles
+from tokenmill.model.tokenizer import load_tokenizer
+
+# Free white space would let a weak model fill its whole answer with blanks.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def grammar_of(sampling: Sampling) -> str:
+    """Raises `ValueError` for a constraint that llguidance cannot enforce."""
+    return _compile(sampling.json_schema, sampling.regex, sampling.choices)
+
+
+@functools.lru_cache(256)
+def _compile(json_schema: str | None, regex: str | None, choices: tuple[str, ...] | None) -> str:
+    grammar: str
+    if json_schema is not None:
+        grammar = LLMatcher.grammar_from_json_schema(json_schema, defaults=_JSON_LAYOUT)
+    elif regex is not None:
+        grammar = LLMatcher.grammar_from_regex(regex)
+    else:
+        options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices or ())
+        grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
+    if fault := LLMatcher.validate_grammar(grammar):
+        raise ValueError(fault)
+    return grammar
+
+
+class Grammars:
+    def __init__(self, model: ModelFiles, vocab_size: int) -> None:
+        backend = load_tokenizer(model).backend
+        self._vocab_size = max(vocab_size, backend.get_vocab_size())
+        self._tokenizer = llguidance.LLTokenizer(backend.to_str(), self._vocab_size, list(model.eos_ids))
+        self._threads = llguidance.LLExecutor()
+        self._fresh_matcher = functools.lru_cache(256)(lambda grammar: LLMatcher(self._tokenizer, grammar, log_level=0))
+
+    def matcher(self, sampling: Sampling) -> LLMatcher:
+        return self._fresh_matcher(grammar_of(sampling)).deep_copy()
+
+    def allowed(self, matchers: list[LLMatcher | None]) -> NDArray[np.uint8]:
+        """For each matcher, a bit for each token that may come next."""
+        masks = llguidance.numpy.allocate_token_bitmask(len(matchers), self._vocab_size)
+        present = [(matcher, index) for index, matcher in enumerate(matchers) if matcher is not None]
+        llguidance.numpy.fill_next_token_bitmask_par(self._threads, present, masks)
+        return np.asarray(masks).view(np.uint8)

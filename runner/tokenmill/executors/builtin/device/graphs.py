@@ -1,0 +1,75 @@
+"""CUDA graphs for steps so small that launching their kernels would take longer than running them."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.executors.builtin.device.transfer import upload
+from tokenmill.executors.builtin.scheduling.pages import Ints
+
+MAX_GRAPH_TOKENS = 2048
+MAX_GRAPHS = 96
+_INPUT_BYTES_PER_TOKEN = 128  # three int32 and at most three tiles
+
+
+class Graphs:
+    """Steps are padded to a few shapes. A shape runs directly when first met, and is captured when met again."""
+
+    def __init__(self, forward: Callable[[list[Tensor]], Tensor], device: torch.device) -> None:
+        self.num_replays = 0
+        self._forward, self._device = forward, device
+        self._inputs = torch.empty(MAX_GRAPH_TOKENS * _INPUT_BYTES_PER_TOKEN, dtype=torch.uint8, device=device)
+        self._hidden: Tensor | None = None
+        self._memory = torch.cuda.graph_pool_handle()
+        self._shapes_met: set[tuple[int, ...]] = set()
+        self._graphs: OrderedDict[tuple[int, ...], torch.cuda.CUDAGraph] = OrderedDict()  # least recently used first
+
+    def run(self, by_token: list[Ints], tiles: list[Ints]) -> Tensor:
+        """Every token's hidden state, valid until the next call.
+
+        Padding is zeros: a tile with no tokens, and token 0 at position 0 on the scratch page.
+        """
+        num_tokens = _round_tokens(len(by_token[0]))
+        shape = (*[num_tokens] * len(by_token), *(min(_round_tiles(len(kind)), num_tokens) for kind in tiles))
+        padded = [_pad(array, length) for array, length in zip(by_token + tiles, shape, strict=True)]
+        inputs = upload(padded, self._device, self._inputs)
+        if self._hidden is None or shape not in self._shapes_met:
+            self._shapes_met.add(shape)
+            hidden = self._forward(inputs)
+            if self._hidden is None:
+                self._hidden = hidden.new_empty((MAX_GRAPH_TOKENS, hidden.shape[1]))
+            return hidden
+        if shape not in self._graphs:
+            self._graphs[shape] = self._capture(inputs, self._hidden[:num_tokens])
+            if len(self._graphs) > MAX_GRAPHS:
+                self._graphs.popitem(last=False)
+        self._graphs.move_to_end(shape)
+        self._graphs[shape].replay()
+        self.num_replays += 1
+        return self._hidden
+
+    def _capture(self, inputs: list[Tensor], hidden: Tensor) -> torch.cuda.CUDAGraph:
+        # Not `torch.cuda.graph`, which would first wait for the step in flight.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._memory, capture_error_mode="thread_local")
+        hidden.copy_(self._forward(inputs))
+        graph.capture_end()
+        return graph
+
+
+def _round_tokens(count: int) -> int:
+    granule = max(8, 1 << max((count - 1).bit_length() - 4, 0))  # at most an eighth is padding
+    return -(-count // granule) * granule
+
+
+def _round_tiles(count: int) -> int:
+    return count and int(4 ** max(2, -(-(count - 1).bit_length() // 2)))  # an empty tile costs next to nothing
+
+
+def _pad(array: Ints, length: int) -> Ints:
+    padded = np.zeros((length, *array.shape[1:]), np.int32)
+    padded[: len(array)] = array
+    return padded

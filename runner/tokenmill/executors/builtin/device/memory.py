@@ -1,0 +1,74 @@
+"""Sizes the KV cache: what is left after a rehearsal of the costliest step."""
+
+import numpy as np
+import psutil
+import torch
+
+from tokenmill.executors.builtin.decoding.draws import Draws, PromptLines
+from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
+from tokenmill.executors.builtin.device.worker import Worker
+from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.step import Step
+from tokenmill.executors.builtin.scheduling.tiles import make_tiles
+from tokenmill.executors.protocol import Setup
+
+GIB = 2**30
+_KV_FRACTION = 0.99
+_DRIVER_BYTES = GIB // 2  # for what the CUDA driver allocates later: graphs, and kernels that it loads on first use
+_CPU_KV_BYTES = 4 * GIB
+
+
+def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_batch_size: int) -> int:
+    engine, device = setup.engine, worker.device
+    if device.type == "cpu":
+        spare = psutil.virtual_memory().available / 2
+        return int((spare if engine.kv_tokens else min(spare / 2, _CPU_KV_BYTES)) // worker.page_bytes)
+
+    torch.cuda.empty_cache()
+    at_rest = torch.cuda.memory_reserved(device)
+    rehearse_forward(worker, max_batch_tokens)
+    # Graphs keep their activations apart from those of direct steps.
+    graph_bytes = (torch.cuda.memory_reserved(device) - at_rest) * min(1, MAX_GRAPH_TOKENS / max_batch_tokens)
+    _rehearse_sampling(worker, setup, max_batch_size)
+    rehearse_forward(worker, 1)  # few sequences have a kernel of their own, to compile now
+    torch.cuda.synchronize(device)
+
+    free, _ = torch.cuda.mem_get_info(device)
+    if engine.gpu_memory_gb is not None:
+        free = min(free, int(engine.gpu_memory_gb * GIB) - torch.cuda.memory_reserved(device) - _DRIVER_BYTES)
+    spare = (free - graph_bytes - _DRIVER_BYTES) * (engine.kv_fraction or _KV_FRACTION)
+    return int(spare // (worker.page_bytes + 4 * PAGE_TOKENS))
+
+
+def rehearse_forward(worker: Worker, num_tokens: int) -> None:
+    """A step with each kind of tile, all on the scratch page."""
+    zeros, tokens = np.zeros(num_tokens, np.int32), np.arange(num_tokens)
+    tiles = make_tiles(tokens, 1, zeros[:1].astype(np.intp), 0, zeros + 1)
+    worker.forward(
+        Step(zeros, zeros, zeros, tiles[:1], tiles, tiles[:1], tokens.astype(np.int32), tokens[:0], zeros[:0])
+    )
+
+
+def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int) -> None:
+    sampling, lines = setup.sampling, np.zeros(num_lines, np.intp)
+    ones = np.ones((num_lines, 4), np.float32)
+    is_penalized = any(sampling.uses(f"{kind}_penalty") for kind in ("repetition", "presence", "frequency"))
+    mask_shape = (num_lines, -(-worker.model.shape.vocab_size // 8))
+    worker.draw(
+        Draws(
+            lines,
+            lines,
+            ones,
+            lines.astype(np.int64),
+            penalties=ones[:, :3] if is_penalized else None,
+            histories=np.zeros((num_lines, 3), np.int32) if is_penalized else None,
+            banned=lines[:, None] if sampling.uses("min_tokens") else None,
+            allowed=np.ones(mask_shape, np.uint8) if sampling.is_constrained else None,
+            is_beam=lines == 0 if sampling.uses("beam_width") else None,
+            num_candidates=2 * sampling.beam_width,
+        )
+    )
+    if sampling.prompt_logprobs:
+        lines = np.zeros(worker.sampler.max_lines, np.intp)
+        worker.score(PromptLines(lines, lines.astype(np.int32), np.ones(len(lines), np.float32)))
+    worker.copy_pages([(0, 0)] * num_lines)

@@ -1,0 +1,81 @@
+"""From hidden states to tokens and log-probabilities, a bounded number of lines at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.executors.builtin.decoding.draws import Draws, PromptLines
+from tokenmill.executors.builtin.device.transfer import upload
+from tokenmill.executors.builtin.kernels import kernels_for
+from tokenmill.executors.builtin.models.model import Model
+from tokenmill.job.sampling import Sampling
+
+_MAX_LOGITS = {"cuda": 2**27, "cpu": 2**23}
+
+
+class Sampler:
+    def __init__(self, model: Model, sampling: Sampling, device: torch.device) -> None:
+        self.max_lines = max(16, 1 << (_MAX_LOGITS[device.type] // model.shape.vocab_size).bit_length() - 1)
+        self._model, self._sampling, self._device = model, sampling, device
+        self._kernels = kernels_for(device)
+        self._wants_logprobs = sampling.logprobs or sampling.top_logprobs > 0 or sampling.uses("beam_width")
+
+    def draw(self, hidden: Tensor, draws: Draws, page_table: Tensor, history: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The slots, and the fields of `Drawn`."""
+        arrays = {name: value for name, value in vars(draws).items() if isinstance(value, np.ndarray)}
+        tensors = dict(zip(arrays, upload(list(arrays.values()), self._device), strict=True))
+
+        def draw_some(some: slice) -> list[Tensor]:
+            given = {name: tensor[some] for name, tensor in tensors.items()}
+            logits = self._model.logits(hidden[given["lines"]])
+            logprobs = self._logprobs(logits, given["filters"][:, 0]) if self._wants_logprobs else None
+            if "is_beam" in given:  # transformers penalises a beam's log-probabilities, not its logits
+                logits = torch.where(given["is_beam"][:, None], logits.log_softmax(1, torch.float32), logits)
+            if "penalties" in given:
+                logits = logits.float()
+                self._kernels.penalize(logits, given["penalties"], given["histories"], page_table, history)
+            _rule_out(logits, given.get("banned"), given.get("allowed"))
+
+            tokens = self._kernels.draw(logits, given["filters"], given["keys"])[:, None]
+            rank_scores = nothing = logits.new_empty((len(logits), 0), dtype=torch.float32)
+            if "is_beam" in given:
+                rank_scores, candidates = logits.topk(min(draws.num_candidates, logits.shape[1]))
+                tokens = torch.where(given["is_beam"][:, None] & (tokens >= 0), candidates.int(), tokens)
+            if logprobs is None:
+                return [tokens, rank_scores, nothing, nothing]
+            return [tokens, rank_scores, logprobs.gather(1, tokens.clamp(min=0).long()), self._top(logprobs)]
+
+        return tensors["slots"], self._by_parts(draw_some, len(draws.lines))
+
+    def score(self, hidden: Tensor, prompt: PromptLines) -> Tensor:
+        """[line, the next token's log-probability, then the top ids, then theirs]"""
+        lines, next_tokens, temperatures = upload([prompt.lines, prompt.next_tokens, prompt.temperatures], self._device)
+
+        def score_some(some: slice) -> list[Tensor]:
+            logprobs = self._logprobs(self._model.logits(hidden[lines[some]]), temperatures[some])
+            return [torch.cat([logprobs.gather(1, next_tokens[some, None].long()), self._top(logprobs)], 1)]
+
+        return self._by_parts(score_some, len(lines))[0]
+
+    def _by_parts(self, compute: Callable[[slice], list[Tensor]], num_lines: int) -> list[Tensor]:
+        parts = [compute(slice(first, first + self.max_lines)) for first in range(0, max(num_lines, 1), self.max_lines)]
+        return parts[0] if len(parts) == 1 else [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
+
+    def _logprobs(self, logits: Tensor, temperatures: Tensor) -> Tensor:
+        if self._sampling.tempered_logprobs:
+            logits = logits / temperatures.where(temperatures > 0, 1.0)[:, None]
+        return logits.log_softmax(1, torch.float32)
+
+    def _top(self, logprobs: Tensor) -> Tensor:
+        values, ids = logprobs.topk(self._sampling.top_logprobs)
+        return torch.cat([ids.float(), values], 1)  # float32 holds any id below 2**24 exactly
+
+
+def _rule_out(logits: Tensor, banned: Tensor | None, allowed: Tensor | None) -> None:
+    if banned is not None:
+        logits.scatter_add_(1, banned.clamp(min=0), torch.where(banned < 0, 0, -torch.inf).to(logits.dtype))
+    if allowed is not None:
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+        logits.masked_fill_((allowed[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)

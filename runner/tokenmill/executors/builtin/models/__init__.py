@@ -1,0 +1,1 @@
+"""The networks, and how their weights are read, sharded and quantised."""

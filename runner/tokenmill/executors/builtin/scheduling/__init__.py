@@ -1,0 +1,1 @@
+"""What runs in each step, decided in Python and NumPy with no tensors."""

@@ -1,0 +1,87 @@
+"""Turns the scheduler's choice into the arrays of one forward pass."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS, Ints
+from tokenmill.executors.builtin.scheduling.scheduler import Prefill
+from tokenmill.executors.builtin.scheduling.slots import Indices, Slots
+from tokenmill.executors.builtin.scheduling.tiles import TileSizes, cut_runs, decoding_tiles, make_tiles
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass: the decoding tokens, then each prefill's. `tiles.make_tiles` describes tiles."""
+
+    input_ids: Ints
+    """A token still in flight is written as `-1 - slot`: the device has it."""
+    positions: Ints
+    locations: Ints
+    """Where each token's key and value go: page * PAGE_TOKENS + offset."""
+    shared_tiles: Ints
+    decode_tiles: Ints
+    prefill_tiles: Ints
+    kept: Ints
+    """The tokens whose logits are wanted. Their final hidden states are the step's lines."""
+    table_cells: Indices
+    table_pages: Ints
+
+
+@dataclass(frozen=True)
+class Readout:
+    """What a step's lines are for."""
+
+    lines: Indices
+    slots: Indices
+    """For each of `lines`, the slot that draws a token from it. A cohort draws from one line."""
+    tickets: Indices
+    scored: list[tuple[Prefill, int]]
+    """The prefills whose prompt log-probabilities are wanted, each with its first line."""
+
+
+def build_step(slots: Slots, decoding: Indices, prefills: list[Prefill], sizes: TileSizes) -> tuple[Step, Readout]:
+    decode_positions = slots.num_scheduled[decoding] - 1
+    is_known = decode_positions < slots.num_prompt[decoding] + slots.num_generated[decoding]
+    decode_ids = np.where(is_known, slots.tokens[decoding, slots.num_generated[decoding] - 1], -1 - decoding)
+    shared_tiles, decode_tiles = decoding_tiles(slots.page_table, decoding, decode_positions, sizes.shared)
+
+    prefill_slots, starts, ends = np.array([(p.slots[0], p.start, p.end) for p in prefills], np.intp).reshape(-1, 3).T
+    lengths = ends - starts
+    first_tokens = len(decoding) + np.cumsum(lengths) - lengths
+    runs, offsets, counts = cut_runs(lengths, sizes.prefill)
+    tiles = make_tiles(first_tokens[runs] + offsets, counts, prefill_slots[runs], 0, starts[runs] + offsets + counts)
+
+    token_runs, token_offsets, _ = cut_runs(lengths, 1)
+    positions = np.concatenate([decode_positions, starts[token_runs] + token_offsets], dtype=np.int32)
+    pages = slots.page_table[np.concatenate([decoding, prefill_slots[token_runs]]), positions // PAGE_TOKENS]
+    kept, readout = _plan_readout(slots, decoding, prefills)
+    step = Step(
+        np.concatenate([decode_ids, *(p.tokens[p.start : p.end] for p in prefills)], dtype=np.int32),
+        positions,
+        pages * PAGE_TOKENS + positions % PAGE_TOKENS,
+        shared_tiles,
+        decode_tiles,
+        tiles[np.argsort(-tiles[:, 4], kind="stable")],  # longest first, so that none is left running alone
+        kept,
+        *slots.take_table_changes(),
+    )
+    return step, readout
+
+
+def _plan_readout(slots: Slots, decoding: Indices, prefills: list[Prefill]) -> tuple[Ints, Readout]:
+    kept, lines, drawing = list(range(len(decoding))), [np.arange(len(decoding))], [decoding]
+    scored, end_token = [], len(decoding)
+    for prefill in prefills:
+        first_token, end_token = end_token, end_token + prefill.end - prefill.start
+        if prefill.row.needs_prompt_scores:
+            scored.append((prefill, len(kept)))
+            kept += range(first_token, end_token)
+        elif prefill.is_last:
+            kept.append(end_token - 1)
+        if prefill.is_last:
+            lines.append(np.full(len(prefill.slots), len(kept) - 1))
+            drawing.append(prefill.slots)
+    drawing_slots = np.concatenate(drawing)
+    readout = Readout(np.concatenate(lines), drawing_slots, slots.ticket[drawing_slots], scored)
+    return np.array(kept or [0], np.int32), readout  # matrix products refuse an empty input

@@ -1,0 +1,83 @@
+"""Loads the model, and settles the limits that depend on the device."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.builtin.blueprint import inspect, is_llama
+from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
+from tokenmill.executors.builtin.device.memory import GIB, affordable_pages, rehearse_forward
+from tokenmill.executors.builtin.device.worker import Worker
+from tokenmill.executors.builtin.models.loading import load_model
+from tokenmill.executors.builtin.models.shard import Shard, join_shards
+from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
+from tokenmill.executors.protocol import Limits, Setup
+from tokenmill.job.engine import Engine
+
+log = logging.getLogger(__name__)
+
+_MAX_BATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
+_CPU_BATCH_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Loaded:
+    shard: Shard
+    worker: Worker
+    limits: Limits
+    max_batch_tokens: int
+    num_pages: int
+    pages_per_slot: int
+
+
+def start_engine(setup: Setup) -> Loaded:
+    engine, bounds = setup.engine, inspect(setup).limits
+    shard = join_shards(engine.tensor_parallel, setup.num_nodes, _uses_gpu(engine))
+    device = shard.device
+    if device.type == "cuda":
+        _claim_gpu(device, engine)
+
+    max_batch_tokens = engine.max_batch_tokens or max(_MAX_BATCH_TOKENS[device.type], engine.max_batch_size or 0)
+    max_batch_size = engine.max_batch_size or (_CPU_BATCH_SIZE if device.type == "cpu" else bounds.max_batch_size)
+    max_batch_size = min(max_batch_size, max_batch_tokens)
+    pages_per_slot = -(-bounds.max_sequence_tokens // PAGE_TOKENS)
+    model = load_model(setup, shard, bounds.max_sequence_tokens)
+    worker = Worker(model, setup.sampling, device, (max_batch_size, pages_per_slot))
+
+    wanted_pages = engine.kv_tokens // PAGE_TOKENS if engine.kv_tokens else max_batch_size * pages_per_slot
+    num_pages = shard.least(min(wanted_pages, affordable_pages(worker, setup, max_batch_tokens, max_batch_size) - 1))
+    if num_pages < 1:
+        raise InvalidJob(
+            "no memory is left for the KV cache: raise engine.kv_tokens or engine.tensor_parallel, "
+            "lower engine.max_batch_tokens, or set engine.quantization: fp8"
+        )
+    uses_graphs = engine.tensor_parallel == 1 if engine.cuda_graphs is None else engine.cuda_graphs
+    worker.allocate_pages(num_pages + 1, uses_graphs and device.type == "cuda" and is_llama(setup.model.config))
+    if worker.graphs is not None:
+        for _ in range(2):  # capture the largest graph first, so that the others fit in its memory
+            rehearse_forward(worker, min(max_batch_tokens, MAX_GRAPH_TOKENS))
+        torch.cuda.synchronize(device)
+
+    context = min(bounds.max_sequence_tokens, num_pages * PAGE_TOKENS)
+    max_prompt_tokens = min(bounds.max_prompt_tokens, context - 1)
+    if engine.chunked_prefill is False:
+        max_prompt_tokens = min(max_prompt_tokens, max_batch_tokens)
+    log.info("%s in %s; the KV cache holds %d tokens", device, model.shape.dtype, num_pages * PAGE_TOKENS)
+    limits = Limits(bounds.vocab_size, max_prompt_tokens, context, max_batch_size)
+    return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, pages_per_slot)
+
+
+def _uses_gpu(engine: Engine) -> bool:
+    if engine.device == "cuda" and not torch.cuda.is_available():
+        raise InvalidJob(f"engine.device is cuda, but torch {torch.__version__} finds no GPU")
+    return engine.device != "cpu" and torch.cuda.is_available()
+
+
+def _claim_gpu(device: torch.device, engine: Engine) -> None:
+    torch.cuda.set_device(device)
+    torch.cuda.set_stream(torch.cuda.Stream(device))  # graphs cannot be captured on the default stream
+    if engine.gpu_memory_gb is not None:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, engine.gpu_memory_gb * GIB / total), device)
