@@ -1,0 +1,23 @@
+"""The `tensorrt` backend: engine folders, through `tensorrt_llm.bindings.executor`."""
+
+from tokenmill.executors.protocol import Blueprint, Executor, Setup
+from tokenmill.executors.relay.executor import RelayExecutor
+from tokenmill.executors.relay.upstream import open_mpi_environment
+from tokenmill.executors.tensorrt.engine_folder import read_engine_folder
+from tokenmill.executors.tensorrt.gpus import gpus_page_context
+from tokenmill.executors.tensorrt.runtime import TensorrtRuntime
+from tokenmill.executors.tensorrt.settings import check_job, resolve_settings
+
+
+def inspect(setup: Setup) -> Blueprint:
+    built = read_engine_folder(setup.model)
+    check_job(setup, built)
+    settings = resolve_settings(setup, built, gpus_page_context=True)
+    return Blueprint(settings.limits, built.world_size, settings.mode, environment=open_mpi_environment())
+
+
+def load(setup: Setup) -> Executor:
+    built = read_engine_folder(setup.model)
+    settings = resolve_settings(setup, built, gpus_page_context=gpus_page_context())
+    runtime = TensorrtRuntime(setup, built, settings)
+    return RelayExecutor(setup, runtime, settings.limits, is_leader=runtime.is_leader)

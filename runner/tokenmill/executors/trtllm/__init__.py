@@ -1,0 +1,34 @@
+"""The `trtllm` backend: Hugging Face checkpoints, through `tensorrt_llm.LLM`.
+
+Nothing is ever spawned. One GPU's worker stays in the engine's process, and a sharded engine starts under upstream's
+`trtllm-llmapi-launch`, which makes workers of all its processes and runs ours beside the first.
+"""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from tokenmill.executors.protocol import Blueprint, Executor, Setup
+from tokenmill.executors.relay.executor import RelayExecutor
+from tokenmill.executors.relay.upstream import open_mpi_environment
+from tokenmill.executors.trtllm.arguments import check_job, job_limits
+from tokenmill.executors.trtllm.runtime import LlmRuntime
+
+LAUNCH_SCRIPT = "trtllm-llmapi-launch"
+
+
+def inspect(setup: Setup) -> Blueprint:
+    check_job(setup)
+    limits, environment = job_limits(setup), open_mpi_environment()
+    world_size = setup.engine.tensor_parallel * setup.engine.pipeline_parallel
+    if world_size == 1:
+        return Blueprint(limits, 1, "leader", environment=environment | {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"})
+    # The script starts its workers as `python3`, which must be this Python even if its environment is not activated.
+    path = os.pathsep.join((str(Path(sys.executable).parent), *os.get_exec_path()))
+    script = shutil.which(LAUNCH_SCRIPT, path=path) or LAUNCH_SCRIPT
+    return Blueprint(limits, world_size, "leader", (script,), environment | {"PATH": path})
+
+
+def load(setup: Setup) -> Executor:
+    return RelayExecutor(setup, LlmRuntime(setup), job_limits(setup))

@@ -1,0 +1,188 @@
+"""Calls to `tensorrt_llm.LLM`, each followed by an asyncio task."""
+
+import asyncio
+import queue
+import re
+import threading
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.protocol import ExecutorStats, Setup
+from tokenmill.executors.relay.decoding import decoder_arguments, end_and_stop_ids, guide
+from tokenmill.executors.relay.figures import IterationTotals, timings
+from tokenmill.executors.relay.runtime import Call, Reply
+from tokenmill.executors.relay.upstream import find_installation, import_upstream
+from tokenmill.executors.trtllm.arguments import is_speculative, llm_arguments
+
+# A failed forward pass is a RequestError too, and only the words tell the two apart.
+ROWS_FAULT = re.compile("should not exceed|default_max_tokens|Token ID out of range|Guided decoding error")
+STATS_SECONDS = 0.05
+
+
+class LlmRuntime:
+    """Every call streams: the statistics can fall silent, and then replies are the only sign of progress."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._api = import_upstream("tensorrt_llm.llmapi")
+        self._setup = setup
+        self._is_cpp_decoder = _has_cpp_decoder() and not is_speculative(setup)
+        self._llm = self._load()
+        self._replies: queue.SimpleQueue[Reply | BaseException] = queue.SimpleQueue()
+        self._tasks: dict[int, Future[None]] = {}
+        self._running: set[int] = set()
+        self._totals = IterationTotals()
+        self._stats_task: Future[None] | None = None
+        self._is_closing = False
+        # TensorRT-LLM's threads deliver responses only to a loop that is running at that moment.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def start(self, call: Call) -> None:
+        self._tasks[call.id] = self._schedule(self._follow(call))
+        self._stats_task = self._stats_task or self._schedule(self._follow_stats())
+
+    def wait(self, timeout_seconds: float) -> list[Reply]:
+        try:
+            first = self._replies.get(timeout=timeout_seconds)
+        except queue.Empty:
+            return []
+        replies = []
+        for reply in (first, *(self._replies.get() for _ in range(self._replies.qsize()))):
+            if isinstance(reply, BaseException):
+                raise reply
+            if reply.finish_reason is not None or reply.error is not None:
+                self._forget(reply.call_id)
+            elif reply.call_id in self._tasks:
+                self._running.add(reply.call_id)
+            replies.append(reply)
+        return replies
+
+    def cancel(self, call_id: int) -> None:
+        if task := self._forget(call_id):
+            task.cancel()
+
+    def stats(self) -> ExecutorStats:
+        return self._totals.stats(len(self._running))
+
+    def close(self) -> None:
+        self._is_closing = True  # not a cancellation, which the statistics' timed wait can swallow
+        self._schedule(_other_tasks()).result()  # the cancelled calls abort their requests
+        self._llm.shutdown()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _load(self) -> Any:
+        arguments = llm_arguments(self._setup)
+        if self._is_cpp_decoder:  # before 1.3 the default sampler ignores seeds, penalties and min_p
+            arguments["sampler_type"] = "TRTLLMSampler"
+        llm_args = import_upstream("tensorrt_llm.llmapi.llm_args")
+        if unknown := arguments.keys() - llm_args.TorchLlmArgs.model_fields.keys():
+            raise InvalidJob(f"engine.options: tensorrt_llm.LLM has no argument {', '.join(sorted(unknown))}")
+        # As for trtllm-serve's options file: sections such as speculative_config become upstream's classes.
+        return self._api.LLM(**llm_args.update_llm_args_with_extra_dict({}, arguments))
+
+    def _schedule(self, coroutine: Coroutine[Any, Any, None]) -> Future[None]:
+        def report(task: Future[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._replies.put(error)
+
+        task = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        task.add_done_callback(report)
+        return task
+
+    def _forget(self, call_id: int) -> Future[None] | None:
+        self._running.discard(call_id)
+        return self._tasks.pop(call_id, None)
+
+    async def _follow(self, call: Call) -> None:
+        prompt, has_beams = call.request.input_ids.tolist(), call.request.sampling.beam_width > 1
+        try:
+            output = self._llm.generate_async(prompt, self._sampling_params(call), streaming=True)
+        except (ValueError, self._api.RequestError) as error:
+            return self._replies.put(Reply(call.id, error=str(error), is_rows_fault=True))
+        num_seen = 0
+        try:
+            async for _ in output:
+                answers = [] if has_beams and not output.finished else _answers(call, output, num_seen)
+                num_seen = 0 if has_beams else len(output.outputs[0].token_ids)
+                is_cut = output.outputs[0].finish_reason == "length"
+                self._replies.put(
+                    Reply(call.id, answers, ("length" if is_cut else "stop") if output.finished else None)
+                )
+        except self._api.RequestError as error:
+            self._replies.put(Reply(call.id, error=str(error), is_rows_fault=bool(ROWS_FAULT.search(str(error)))))
+        except asyncio.CancelledError:
+            output.abort()
+            raise
+
+    async def _follow_stats(self) -> None:
+        while not self._is_closing:
+            async for iteration in self._llm.get_stats_async(timeout=STATS_SECONDS):
+                self._totals.add(iteration)
+                if drafts := iteration.get("specDecodingStats"):
+                    self._totals.add_drafts(drafts["numDraftTokens"], drafts["numAcceptedTokens"])
+            await asyncio.sleep(STATS_SECONDS)
+
+    def _sampling_params(self, call: Call) -> Any:
+        sampling, eos_ids = call.request.sampling, self._setup.model.eos_ids
+        arguments = decoder_arguments(call, eos_ids, is_cpp_decoder=self._is_cpp_decoder)
+        if sampling.beam_width > 1:
+            arguments |= {"use_beam_search": True, "best_of": sampling.beam_width, "n": sampling.num_samples}
+        if sampling.logprobs or sampling.top_logprobs or sampling.beam_width > 1:
+            arguments["logprobs"] = 1 if self._is_cpp_decoder else sampling.top_logprobs  # only in 1.3 does 0 mean on
+        if sampling.prompt_logprobs:
+            arguments["prompt_logprobs"] = sampling.top_logprobs
+        if constraint := guide(sampling):
+            arguments["guided_decoding"] = self._api.GuidedDecodingParams(**dict([constraint]))
+        end_id, stop_ids = end_and_stop_ids(sampling, eos_ids)
+        return self._api.SamplingParams(
+            max_tokens=max(call.request.max_tokens, 1),
+            end_id=end_id,
+            stop_token_ids=stop_ids,
+            include_stop_str_in_output=True,
+            detokenize=False,
+            return_perf_metrics=True,
+            **arguments,
+        )
+
+
+def _has_cpp_decoder() -> bool:
+    installation = find_installation()
+    has_choice = hasattr(import_upstream("tensorrt_llm.llmapi.llm_args"), "SamplerType")
+    return installation is not None and installation.has_engines and has_choice
+
+
+async def _other_tasks() -> None:
+    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+
+def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:
+    """What is new after the first `num_seen` tokens."""
+    request, sampling = call.request, call.request.sampling
+    answers = []
+    for completion in output.outputs:
+        ids = completion.token_ids[num_seen:]
+        answer = {"output_ids": ids, "num_reused_tokens": output.cached_tokens}
+        answer |= timings(completion.request_perf_metrics)
+        if sampling.logprobs or sampling.top_logprobs:
+            answer |= _logprob_columns(ids, completion.logprobs[num_seen:], sampling.top_logprobs)
+        if sampling.beam_width > 1:
+            answer["cumulative_logprob"] = completion.cumulative_logprob
+        if sampling.prompt_logprobs and num_seen == 0:  # entry i scores token i + 1
+            ids = request.input_ids[1:].tolist()
+            scores = _logprob_columns(ids, completion.prompt_logprobs, sampling.top_logprobs)
+            answer |= {f"prompt_{name}": [None, *values] for name, values in scores.items()}
+        answers.append(answer)
+    return answers
+
+
+def _logprob_columns(ids: list[int], entries: Sequence[dict[int, Any]], top: int) -> dict[str, list[Any]]:
+    """An entry maps the likeliest tokens, and the chosen one, to their `Logprob`."""
+    scores = [{token: value.logprob for token, value in entry.items()} for entry in entries[: len(ids)]]
+    columns: dict[str, list[Any]] = {"logprobs": [score[token] for token, score in zip(ids, scores, strict=True)]}
+    if top:
+        ranked = [sorted(score.items(), key=lambda item: -item[1])[:top] for score in scores]
+        columns["top_ids"] = [[token for token, _ in best] for best in ranked]
+        columns["top_logprobs"] = [[logprob for _, logprob in best] for best in ranked]
+    return columns
