@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import os
 import queue
 import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -45,7 +47,9 @@ class EngineFailure(JobFailed):
 class EngineClient:
     """Starts the engine and returns at once. `wake` is called, from another thread, when `collect` has news."""
 
-    def __init__(self, setup: Setup, blueprint: Blueprint, place: Place, log: Path, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, setup: Setup, blueprint: Blueprint, place: Place, log: Path | None, wake: Callable[[], None]
+    ) -> None:
         self.limits: Limits | None = None
         """None until the engine has loaded."""
         self.stats = ExecutorStats()
@@ -53,7 +57,7 @@ class EngineClient:
         """The calls of `submit` and `cancel` so far."""
         self.num_orders_obeyed = 0
         """How many of them `stats` reflects."""
-        self._settings, self._log, self._wake = setup.engine, log, wake
+        self._settings, self._wake = setup.engine, wake
         self._inbox: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
         self._channel: Channel | None = None
         self._failure: EngineFailure | None = None
@@ -71,9 +75,9 @@ class EngineClient:
             environment = {"PYTHONUNBUFFERED": "1", **blueprint.environment, SETUP_VARIABLE: encode_setup(setup)}
             argv = [sys.executable, "-m", "tokenmill.engine.process", socket_path]
             command = engine_command(place, dataclasses.replace(blueprint, environment=environment), argv, scratch)
-            with log.open("ab") as file:
-                self._log_start = file.tell()
-                self._process = KeptProcess(command.argv, command.environment, scratch, file)
+            self._log = on_failure.enter_context(log.open("a+b") if log else tempfile.TemporaryFile("a+b"))
+            self._log_start = self._log.tell()
+            self._process = KeptProcess(command.argv, command.environment, scratch, self._log)
             on_failure.pop_all()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
@@ -126,6 +130,8 @@ class EngineClient:
             self._channel.close()
             self._process.wait(0 if self._failure else grace_seconds)
         self._process.end()
+        self._fail("the engine has been closed")
+        self._log.close()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -142,6 +148,8 @@ class EngineClient:
         return self._channel is None
 
     def _order(self, message: Submit | Cancel, batch: pa.RecordBatch | None) -> None:
+        if self._listener.fileno() < 0:
+            raise EngineFailure("the engine has been closed")
         self._acceptor.join()
         assert self._channel, "the engine has not loaded"
         self._channel.send(message, batch)
@@ -159,10 +167,10 @@ class EngineClient:
             ending = "was killed (SIGKILL), as happens when the host runs out of memory"
         else:
             ending = f"exited with status {status}" if status else "exited"
-        with contextlib.suppress(OSError), self._log.open("rb") as file:
-            file.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL_BYTES))
-            if lines := file.read().decode(errors="replace").strip().splitlines():
-                ending += ". Its last words:\n    " + "\n    ".join(lines[-5:])
+        with contextlib.suppress(OSError):
+            self._log.seek(max(self._log_start, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES))
+            if lines := self._log.read().decode(errors="replace").strip().splitlines():
+                ending += ", after printing:\n    " + "\n    ".join(lines[-5:])
         self._fail(f"the engine {ending}")
 
     def _fail(self, cause: str, **traits: bool) -> None:

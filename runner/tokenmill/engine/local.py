@@ -19,7 +19,7 @@ _WATCH_SECONDS = 0.1
 class LocalEngine:
     """An `Executor` whose work is done in an engine process. Its methods raise `EngineFailure` if that is lost."""
 
-    def __init__(self, setup: Setup, blueprint: Blueprint, place: Place, log: Path) -> None:
+    def __init__(self, setup: Setup, blueprint: Blueprint, place: Place, log: Path | None) -> None:
         """Returns once the engine has loaded."""
         self._news = threading.Event()
         self._nothing = pa.RecordBatch.from_pylist([], schema=completion_schema(setup.sampling))
@@ -80,7 +80,7 @@ class LocalEngine:
             self._in_flight.difference_update(batch["row"].filter(batch["finish_reason"].is_valid()).to_pylist())
 
 
-def open_engine(setup: Setup, blueprint: Blueprint, log: Path) -> LocalEngine:
+def open_engine(setup: Setup, blueprint: Blueprint, log: Path | None = None) -> LocalEngine:
     """Load an engine on the first of this machine's GPUs, or on its CPU. Its output is appended to `log`."""
     (place,) = place_replicas([Seat.here(setup.engine.device)], blueprint.world_size, replicas=1).places
     assert place

@@ -26,6 +26,7 @@ from tokenmill.engine.channel import (
     Pulse,
     decode_setup,
 )
+from tokenmill.engine.pandas_guard import keep_pandas_out
 from tokenmill.errors import InvalidJob, TokenmillError
 from tokenmill.executors.backends import get_backend
 from tokenmill.executors.protocol import Executor, leads
@@ -84,6 +85,7 @@ def _connect(path: str, inbox: queue.SimpleQueue[Parcel]) -> Channel:
 
 def main(socket_path: str) -> None:
     faulthandler.enable()
+    keep_pandas_out()
     signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("tokenmill").setLevel(logging.INFO)

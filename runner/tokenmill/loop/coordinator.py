@@ -258,7 +258,7 @@ class Coordinator:
                 self._interrupt(error)
 
     def _tick(self) -> None:
-        self._overseer.beat(self._meter and self._meter.committed_rows())
+        self._overseer.beat(self._meter.committed_rows() if self._meter else None)
         if self._overseer.wants_stop() or (self._attempt and self._attempt.out.stop_flag.exists()):
             self._interrupt(StoppedEarly("stopped early"))
         limit = self._job.engine.stall_seconds

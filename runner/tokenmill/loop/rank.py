@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from tokenmill.cluster.mpi import join_world
 from tokenmill.cluster.placement import Seat
 from tokenmill.engine.clock import WatchClock
+from tokenmill.engine.pandas_guard import keep_pandas_out
 from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.spec import Job
 from tokenmill.loop import replica
@@ -36,6 +37,7 @@ _PARTING_SECONDS = 20
 
 def run_rank(job: Job | TokenmillError, options: RunOptions, overseer: Overseer) -> NoReturn:
     """Take part in the job, or in saying once why it could not be loaded, and exit."""
+    keep_pandas_out()
     # Joining blocks inside MPI, where only the default action of a signal can end a wait for a frozen rank.
     signal.alarm(_JOIN_SECONDS + (int(min(job.engine.stall_seconds, 3600)) if isinstance(job, Job) else 0))
     comm = join_world()
@@ -63,7 +65,7 @@ def _gather_seats(comm: "MPI.Intracomm", job: Job | TokenmillError) -> Sequence[
         seat = error
     seats = comm.gather(seat) or []
     verdict = comm.bcast(next((seat for seat in seats if isinstance(seat, TokenmillError)), seats[:1]))
-    return verdict if comm.rank or isinstance(verdict, TokenmillError) else seats  # type: ignore[no-any-return]
+    return verdict if comm.rank or isinstance(verdict, TokenmillError) else seats
 
 
 class Rank:
