@@ -154,6 +154,15 @@ def test_json_values_of_mixed_type_are_kept_and_judged_row_by_row(tmp_path, tiny
 
 def test_tensorrt_llms_ragged_csv(tmp_path, tiny_model):
     assert prompts_of(write(tmp_path / "a.csv", "5, 6, 7\n8,\r\n\n9, 10"), tiny_model) == [[5, 6, 7], [8], [9, 10]]
+    np.savetxt(tmp_path / "b.csv", IDS, delimiter=",")
+    assert prompts_of(tmp_path / "b.csv", tiny_model) == IDS
+
+
+def test_a_lone_candidate_is_the_prompt_and_a_template_needs_no_column(tmp_path, tiny_model):
+    path = write_parquet(tmp_path / "a.parquet", {"number": [1, 2], "question": ["ba", "de"]})
+    assert open_dataset(make_job(path)).layout.prompt_column == "question"
+    for source in (path, write(tmp_path / "a.csv", "number\n1\n2\n")):
+        assert prompts_of(source, tiny_model, input={"template": "P"}, output={"columns": []}) == [[1, 50]] * 2
 
 
 @pytest.mark.parametrize("name", ["trtllm-bench.jsonl", "gptManagerBenchmark.json"])
@@ -190,6 +199,10 @@ def test_benchmark_files_bring_their_output_lengths(tmp_path, tiny_model, monkey
         ("a.csv", "text,text\na,b\n", "names 'text' twice"),
         ("a.csv", "id,text\n", "there are no rows"),
         ("a.csv", "What is a bee?\nWhat is a fly?\n", "say which column is the prompt"),
+        ("a.csv", "1,hello\n2,there\n", "say which column is the prompt"),
+        ("a.jsonl", lines({"source": "a", "conversations": [{"from": "human", "value": "b"}]}), "say which column"),
+        ("a.jsonl", lines({"source": "a", "input_ids": ["1", "2"]}), r"input_ids \(list<item: string>\)"),
+        ("a.jsonl", lines({"doc_id": "a", "size": 1}), "say which column"),
         ("a.csv", "1, 2\n3, x\n", "line 2: expected token ids"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", lines({"question": "a", "answer": "b"}), "The candidates are 'question', 'answer'"),

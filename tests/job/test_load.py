@@ -126,6 +126,7 @@ BOMB = "a: &0 [x, x]\n" + "".join(f"a{n}: &{n + 1} [*{n}, *{n}, *{n}]\n" for n i
         ("sampling:\n\tn: 1", "line 5: YAML does not allow a tab"),
         ("sampling:\n  regex: {{ x }}", "line 5: quote a value"),
         ("sampling:\n  stop: Answer: x", "line 5: .*quote a value that holds ': '"),
+        ("sampling:\n  n:\xa01\n  seed: 2", "line 6: .*no-break space"),
         ("sampling: {stop: [a}", "line 4"),
         ("plan: !!python/object/apply:os.getcwd []", "line 4: the tag .* is not supported"),
         ("extends: job.yaml", "extends itself"),
@@ -174,7 +175,7 @@ def test_credentials_in_a_url_are_refused_and_not_repeated(load, url):
 
 def test_a_dumped_job_loads_back_equal_from_anywhere(tmp_path, load):
     job = load(
-        r"""sampling: {stop: ["1e5", "null", "\n", " a", "é\u2028", "4:00", "09"], temperature: 1e-7, n: {column: k}}""",
+        r"""sampling: {stop: ["1e5", "null", "\n", " a", "é\u2028", "4:00", "09"], top_p: 1e-7, n: {column: k}}""",
         "engine.options={a: null, b: '1', c: [1.0, {d: no}]}",
         "input.template=[{role: user, content: '{{ q }}: #'}]",
         "tune.grid.engine.max_batch_size=[1, 2]",

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import jinja2
 import pytest
 
 from support.jobs import environment
@@ -36,6 +37,32 @@ def test_it_agrees_with_transformers(name, tiny_model):
     ]:
         expected = theirs.apply_chat_template(chat, return_dict=True, **options)["input_ids"]
         assert ours.encode([ours.render_chat(chat, generate=generate)], is_chat=True) == [expected]
+
+
+TRICKY_TEMPLATE = """
+{%- set state = namespace(turns=0) %}
+{% for message in messages %}
+    {% if message.role == "skipped" %}{% continue %}{% endif %}
+    {% if message.role == "robot" %}{{ raise_exception("no robots") }}{% endif %}
+    {% set state.turns = state.turns + 1 %}
+    {{ message.tool_calls | tojson(indent=1) if message.tool_calls }}
+    {% generation %}[{{ message.content STRIP }}]{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{{ state.turns }} {{ tools is none }} {{ strftime_now("%C") }} {{ add_generation_prompt }}
+"""
+
+
+@pytest.mark.parametrize("strip", ["", "| trim"])
+def test_all_that_chat_templates_may_use(tiny_model, tmp_path, strip):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(TRICKY_TEMPLATE.replace("STRIP", strip))
+    ours, theirs = ours_and_theirs(folder)
+    chat = [ASSISTANT | {"tool_calls": [{"b": "<é>", "a": 1}]}, {"role": "skipped", "content": ""}, USER]
+    assert ours.render_chat(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    chat.append({"role": "assistant", "content": "So: "})
+    assert ours.render_chat(chat) == theirs.apply_chat_template(chat, continue_final_message=True, tokenize=False)
+    with pytest.raises(jinja2.TemplateError, match="no robots"):
+        ours.render_chat([{"role": "robot", "content": ""}])
 
 
 def test_there_is_exactly_one_bos(tiny_model):

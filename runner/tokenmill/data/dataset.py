@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from tokenmill.data.arrays import Flags
 from tokenmill.data.columns import common_field, conform, plain_field
-from tokenmill.data.files import InputFile, find_files
+from tokenmill.data.files import SAMPLED_BLOCKS, InputFile, find_files
 from tokenmill.data.formats import Reader, Wanted
 from tokenmill.data.formats.binary import ArrowReader, NpyReader, ParquetReader
 from tokenmill.data.formats.records import WHOLE_NUMBER, RecordReader, widen
@@ -25,6 +25,7 @@ MIN_SCANNED_ROWS = 100_000
 _BINARY_READERS = {"parquet": ParquetReader, "arrow": ArrowReader, "npy": NpyReader}
 _BLOCK_BYTES = 2**24
 _PLAN_BYTES_PER_ROW = 256
+_MANY_FILES = 1000
 _THREADS = 8
 
 
@@ -42,7 +43,7 @@ class Dataset:
 
         def digest(file: InputFile) -> str:
             with _blaming(file):
-                return file.digest()
+                return file.digest(SAMPLED_BLOCKS if len(self.files) <= _MANY_FILES else 3)
 
         with ThreadPoolExecutor(_THREADS) as pool:
             files = {

@@ -34,7 +34,7 @@ FORMATS: dict[str, Format] = {
 }
 _COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
 _ARROW_SCHEMES = ("s3", "gs", "gcs", "hdfs", "abfs", "abfss")
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 16, 2**16
+SAMPLED_BLOCKS, _BLOCK_BYTES = 16, 2**16
 
 
 @dataclass(frozen=True)
@@ -56,24 +56,24 @@ class InputFile:
         """From start to end, decompressed as the name says."""
         return self.filesystem.open_input_stream(self.path)
 
-    def digest(self) -> str:
+    def digest(self, num_blocks: int) -> str:
         with self.open() as file:
-            return _digest(file)
+            return _digest(file, num_blocks)
 
 
 def digest_file(path: Path) -> str:
     with path.open("rb") as file:
-        return _digest(file)
+        return _digest(file, SAMPLED_BLOCKS)
 
 
-def _digest(file: IO[bytes]) -> str:
+def _digest(file: IO[bytes], num_blocks: int) -> str:
     """The size, and a hash of a small file or of blocks spread over a large one, from its header to its footer."""
     size, digest = file.seek(0, os.SEEK_END), hashlib.sha256()
-    if size <= 4 * _SAMPLED_BLOCKS * _BLOCK_BYTES:
+    if size <= 4 * num_blocks * _BLOCK_BYTES:
         spans = [(0, size)]
     else:
         last = size - _BLOCK_BYTES
-        spans = [(last * block // (_SAMPLED_BLOCKS - 1), _BLOCK_BYTES) for block in range(_SAMPLED_BLOCKS)]
+        spans = [(last * block // (num_blocks - 1), _BLOCK_BYTES) for block in range(num_blocks)]
         file.seek(size - 8)
         if (tail := file.read(8)).endswith(b"PAR1"):
             footer_bytes = min(size, int.from_bytes(tail[:4], "little") + 8)

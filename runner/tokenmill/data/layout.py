@@ -127,13 +127,27 @@ def _evident_prompt(schema: pa.Schema, taken: set[str]) -> str:
         return "input_ids"
     elif len(conventional) == 1:
         return conventional[0]
-    if len(candidates) == 1 and re.fullmatch(r"[\w-]+", candidates[0]):  # else perhaps a CSV's first row
+    if len(candidates) == 1 and _stands_alone(schema.field(candidates[0]), free):
         return candidates[0]
+    columns = ", ".join(f"{field.name} ({field.type})" for field in list(schema)[:50])
     if candidates:
         listing = ", ".join(map(repr, candidates))
-        raise InvalidJob(f"input.column: say which column is the prompt. The candidates are {listing}")
-    columns = ", ".join(f"{field.name} ({field.type})" for field in list(schema)[:50])
+        raise InvalidJob(
+            f"input.column: say which column is the prompt. The candidates are {listing}. The input has: {columns}"
+        )
     raise InvalidJob(f"input.column: no column holds token ids, text or chat messages. The input has: {columns}")
+
+
+def _stands_alone(candidate: pa.Field, fields: list[pa.Field]) -> bool:
+    """The only candidate may still be a key, or a headerless file's first row, or beside a prompt of an odd type."""
+    others = [field for field in fields if field.name != candidate.name]
+    if any(field.name.lower() in PROMPT_NAMES for field in others):
+        return False
+    if not pa.types.is_string(candidate.type):
+        return True
+    looks_like_key = re.fullmatch(r"(?i)(.*_)?(id|uuid|key)", candidate.name)
+    has_header = all(re.fullmatch(r"[^\W\d][\w-]*", field.name) for field in fields)
+    return has_header and not looks_like_key and not any(field.type.num_fields or holds_json(field) for field in others)
 
 
 def _mask_of(prompt: str, schema: pa.Schema) -> str | None:

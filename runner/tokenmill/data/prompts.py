@@ -116,13 +116,11 @@ class PromptReader:
                 raise BadRow("bad_messages", f"message {number} has no role")
             if message.get("content") is None and not message.get("tool_calls"):
                 raise BadRow("bad_messages", f"message {number} has no content")
-        if self._tokenizer.chat_template is None:
-            raise BadRow("bad_messages", "the model has no chat template")
         generate = self._job.sampling.max_tokens > 0
         try:
             return self._tokenizer.render_chat(messages, generate=generate, **self._job.input.chat_options)
         except Exception as error:
-            raise BadRow("bad_messages", f"the model's chat template: {error!s:.300}") from None
+            raise BadRow("bad_messages", f"chat template: {error!s:.300}") from None
 
     def _checked_text(self, text: str) -> str:
         try:
@@ -153,12 +151,12 @@ class PromptReader:
 
 
 def _values(chunk: pa.Table, name: str) -> list[Any]:
-    """Parquet files can hold strings that are not UTF-8."""
+    """Parquet can hold what Python cannot, such as a string that is not UTF-8."""
     try:
         return python_values(chunk, name)
-    except UnicodeDecodeError:
+    except (ValueError, OverflowError) as error:
         if len(chunk) == 1:
-            return [BadRow("bad_text", f"{name} is not valid UTF-8")]
+            return [BadRow("bad_text", f"{name} cannot be read: {error}")]
         return _values(chunk.slice(0, len(chunk) // 2), name) + _values(chunk.slice(len(chunk) // 2), name)
 
 

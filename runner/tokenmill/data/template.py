@@ -5,13 +5,10 @@ from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
-from jinja2.exceptions import SecurityError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.errors import InvalidJob
 from tokenmill.job.io import Message
-
-_MAX_REPEATS = 2**24
+from tokenmill.model.sandbox import Sandbox
 
 
 class _Null(jinja2.Undefined):
@@ -23,21 +20,9 @@ class _Null(jinja2.Undefined):
         return False
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        for first, count in ((left, right), (right, left)):
-            if isinstance(first, Sequence) and isinstance(count, int) and len(first) * count > _MAX_REPEATS:
-                raise SecurityError("this repetition is too long")
-        if operator == "**" and isinstance(left, int) and left.bit_length() * right > 4096:
-            raise SecurityError("this power is too large")
-        return super().call_binop(context, operator, left, right)
-
-
 class Template:
     def __init__(self, source: str | tuple[Message, ...]) -> None:
-        sandbox = _Sandbox(undefined=_Null, keep_trailing_newline=True, trim_blocks=True, lstrip_blocks=True)
+        sandbox = Sandbox(undefined=_Null, keep_trailing_newline=True)
         self._roles = None if isinstance(source, str) else [message.role for message in source]
         texts = [source] if isinstance(source, str) else [message.content for message in source]
         try:

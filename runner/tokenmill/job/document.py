@@ -137,6 +137,8 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     assert mark is not None
     if "'\\t'" in problem:
         problem = "YAML does not allow a tab here: use spaces"
+    elif mark.buffer and "\xa0" in "".join(mark.buffer.splitlines()[max(0, mark.line - 1) : mark.line + 1]):
+        problem += ": there is a no-break space on this line or the one before; retype it as a plain space"
     elif problem.startswith("mapping values"):
         problem += ": check the indentation, and quote a value that holds ': '"
     elif error.context and error.context_mark:

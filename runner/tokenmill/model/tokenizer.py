@@ -4,13 +4,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from tokenmill.errors import InvalidJob
+from tokenmill.model.chat import ChatTemplate
 from tokenmill.model.files import ModelFiles, read_json
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -43,7 +44,7 @@ class Tokenizer:
             if (token := config.get(name))
         }
         self.bos_id, self.eos_id, self.pad_id = map(self._special_id, ("bos_token", "eos_token", "pad_token"))
-        self.chat_template = _chat_template(folder, config)
+        self._chat_source = _chat_source(folder, config)
         self._always_adds_bos = bool(config.get("add_bos_token")) and self.bos_id is not None
 
     def encode(self, texts: Sequence[str], *, is_chat: bool = False) -> list[list[int]]:
@@ -63,16 +64,15 @@ class Tokenizer:
             return [self.backend.decode(rows[0], skip_special_tokens=False)]
         return list(self.backend.decode_batch(rows, skip_special_tokens=False))
 
-    def render_chat(self, messages: list[dict[str, Any]], *, generate: bool = True, **variables: Any) -> str:
-        """Up to where the answer starts: a new assistant turn, or the end of the text of a last one."""
-        from transformers.utils.chat_template_utils import render_jinja_template
+    @cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        return None if self._chat_source is None else ChatTemplate(self._chat_source, self._special_tokens)
 
-        is_answered = messages[-1].get("role") == "assistant"
-        settings = {"add_generation_prompt": not is_answered, "continue_final_message": generate and is_answered}
-        texts, _ = render_jinja_template(
-            [messages], chat_template=self.chat_template, **self._special_tokens | settings | variables
-        )
-        return str(texts[0])
+    def render_chat(self, messages: list[dict[str, Any]], *, generate: bool = True, **variables: Any) -> str:
+        """Unless it is to `generate` from, a chat that ends with the assistant's turn is closed."""
+        if self.chat_template is None:
+            raise InvalidJob("the model has no chat template")
+        return self.chat_template.render(messages, generate, variables)
 
     def _special_id(self, name: str) -> int | None:
         return self.backend.token_to_id(self._special_tokens[name]) if name in self._special_tokens else None
@@ -97,7 +97,7 @@ def _load(folder: Path, trust_remote_code: bool) -> Tokenizer:
         return Tokenizer(Path(converted))
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+def _chat_source(folder: Path, config: dict[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").is_file():
         return (folder / "chat_template.jinja").read_text(encoding="utf-8")
     template = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")

@@ -87,7 +87,7 @@ class RecordReader:
         with self._open() as source:
             if self._is_table:
                 yield from text.delimited(source, self._max_chars, "," if self._file.format == "csv" else "\t")
-            elif is_array and self._file.format == "json":
+            elif is_array:
                 yield from text.json_array(source, self._max_chars)
             else:
                 yield from text.json_lines(source, self._max_chars)

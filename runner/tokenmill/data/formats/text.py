@@ -3,7 +3,9 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any, TextIO
 
@@ -13,7 +15,7 @@ Records = Iterator[tuple[dict[str, Any], int]]
 """Each record, with the length of its text."""
 
 _BENCHMARK_SAMPLES = re.compile(r'\s*\{.*?"samples"\s*:\s*\[(?=\s*\{[^{}]*"input_ids")', re.DOTALL)
-_ID_LINE = re.compile(r"[\s,;\"]*-?[0-9][-0-9\s,;\"]*")
+_ID_LINE = re.compile(r"[\s,;\"]*-?[0-9][-+.eE0-9\s,;\"]*")
 _SPACE = re.compile(r"\s*")
 
 
@@ -79,7 +81,7 @@ def delimited(text: TextIO, max_chars: int, delimiter: str) -> Records:
             break
     first = leading[-1] if leading else ""
     if delimiter not in first:  # spreadsheets in much of the world save "CSV" with semicolons
-        delimiter = max(delimiter + ";\t", key=first.count)
+        delimiter = max(delimiter + ",;\t", key=first.count)
     csv.field_size_limit(max(max_chars, csv.field_size_limit()))
     reader = csv.reader(chain(leading, lines), delimiter=delimiter, strict=True)
     rows = (cells for cells in reader if any(map(str.strip, cells)))
@@ -94,19 +96,28 @@ def _id_rows(rows: Iterator[list[str]]) -> Records:
         while not cells[-1].strip():
             cells.pop()
         try:
-            yield {"input_ids": list(map(int, cells))}, 8 * len(cells)
-        except ValueError as error:
-            raise csv.Error(f"expected token ids with commas between them, as on the first line: {error}") from None
+            ids = list(map(int, cells))
+        except ValueError:
+            ids = list(map(_whole_number, cells))
+        yield {"input_ids": ids}, 8 * len(cells)
+
+
+def _whole_number(cell: str) -> int:
+    """NumPy's `savetxt` writes 5 as 5.000000000000000000e+00."""
+    with suppress(ValueError):
+        if float(cell).is_integer():
+            return int(float(cell))
+    raise csv.Error(f"expected token ids with commas between them, not {cell!r:.40}")
 
 
 def _named_rows(rows: Iterator[list[str]], delimiter: str) -> Records:
     header = [name.strip() for name in next(rows, [])]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise csv.Error(f"the header names {repeated[0]!r} twice")
+    while header and not header[-1]:
+        header.pop()
     for cells in rows:
-        if len(cells) < len(header) - header[::-1].index(next(filter(None, reversed(header)))) or any(
-            cells[len(header) :]
-        ):
+        if len(cells) < len(header) or any(cells[len(header) :]):
             raise csv.Error(
                 f"{len(cells)} cells, but the header ({delimiter.join(header):.80}) has {len(header)}. "
                 f"The header must be the first line, and a cell that holds {delimiter!r} must be in double quotes"

@@ -1,0 +1,62 @@
+"""Renders a model's chat template as transformers does. Importing transformers 4 would import torch."""
+
+import json
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+
+from tokenmill.errors import InvalidJob
+from tokenmill.model.sandbox import Sandbox
+
+_ANSWER_STARTS = "\ue000answer starts\ue000"
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for trainers, and changes nothing here."""
+
+    tags: ClassVar[set[str]] = {"generation"}
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        sandbox = Sandbox(extensions=[loopcontrols, _GenerationBlock])
+        sandbox.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        try:
+            self._template = sandbox.from_string(
+                source, {"tools": None, "documents": None, **helpers, **special_tokens}
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise InvalidJob(f"the model's chat template, line {error.lineno}: {error.message}") from None
+
+    def render(self, messages: list[dict[str, Any]], generate: bool, variables: dict[str, Any]) -> str:
+        """Up to where the answer starts: a new assistant turn, or the end of the text of a last one."""
+        last = messages[-1]
+        is_answered = last.get("role") == "assistant"
+        variables = {"add_generation_prompt": not is_answered, **variables}
+        if not (generate and is_answered):
+            return self._template.render(variables, messages=messages)
+        if not isinstance(last.get("content"), str):
+            _refuse("the last message is the assistant's, but has no text to continue")
+        # The space after the mark shows whether the template strips a message's trailing spaces.
+        marked = [*messages[:-1], last | {"content": f"{last['content']}{_ANSWER_STARTS} "}]
+        text, mark, rest = self._template.render(variables, messages=marked).rpartition(_ANSWER_STARTS)
+        if not mark:
+            _refuse("it drops the last message, so that cannot be continued")
+        return text if rest.startswith(" ") else text.rstrip()
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
