@@ -17,24 +17,26 @@ from tokenmill.model.tokenizer import load_tokenizer
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def grammar_of(sampling: Sampling) -> str:
-    """Raises `ValueError` for a constraint that llguidance cannot enforce."""
-    return _compile(sampling.json_schema, sampling.regex, sampling.choices)
+def check_constraint(sampling: Sampling) -> None:
+    """Raises `ValueError`, whose message starts with the option at fault."""
+    if stops := [option for option in ("stop", "stop_ids", "stop_sequences") if getattr(sampling, option)]:
+        raise ValueError(f"{stops[0]}: remove it, as it could end an answer before that meets its constraint")
+    if sampling.json_schema or sampling.regex or sampling.choices:
+        _compile(sampling.json_schema, sampling.regex, sampling.choices)
 
 
 @functools.lru_cache(256)
 def _compile(json_schema: str | None, regex: str | None, choices: tuple[str, ...] | None) -> str:
-    grammar: str
     if json_schema is not None:
-        grammar = LLMatcher.grammar_from_json_schema(json_schema, defaults=_JSON_LAYOUT)
+        option, grammar = "json_schema", LLMatcher.grammar_from_json_schema(json_schema, defaults=_JSON_LAYOUT)
     elif regex is not None:
-        grammar = LLMatcher.grammar_from_regex(regex)
+        option, grammar = "regex", LLMatcher.grammar_from_regex(regex)
     else:
         options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices or ())
-        grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
+        option, grammar = "choices", LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
     if fault := LLMatcher.validate_grammar(grammar):
-        raise ValueError(fault)
-    return grammar
+        raise ValueError(f"{option} cannot be enforced: {fault}")
+    return str(grammar)
 
 
 class Grammars:
@@ -46,7 +48,8 @@ class Grammars:
         self._fresh_matcher = functools.lru_cache(256)(lambda grammar: LLMatcher(self._tokenizer, grammar, log_level=0))
 
     def matcher(self, sampling: Sampling) -> LLMatcher:
-        return self._fresh_matcher(grammar_of(sampling)).deep_copy()
+        check_constraint(sampling)
+        return self._fresh_matcher(_compile(sampling.json_schema, sampling.regex, sampling.choices)).deep_copy()
 
     def allowed(self, matchers: list[LLMatcher | None]) -> NDArray[np.uint8]:
         """For each matcher, a bit for each token that may come next."""

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tokenmill.executors.builtin.blueprint import Precision
 from tokenmill.executors.builtin.kernels import kernels_for
 from tokenmill.executors.builtin.kernels.operands import FP8, FP8_MAX, HeadNorms, Scoring
 from tokenmill.executors.builtin.models.linear import Linear, make_linear
 from tokenmill.executors.builtin.models.llama import Attention, Llama, Mlp
 from tokenmill.executors.builtin.models.model import Shape
+from tokenmill.executors.builtin.models.precision import Precision
 from tokenmill.executors.builtin.models.shard import Shard
 from tokenmill.executors.builtin.models.weights import ALL, Weight, Weights
 
@@ -26,13 +26,8 @@ Projection = tuple[Weight, Tensor | None]  # with its bias
 
 class LlamaLoader:
     def __init__(self, config: Any, weights: Weights, shard: Shard, dtype: torch.dtype, precision: Precision) -> None:
-        self._config, self._weights, self._shard, self._dtype, self._precision = (
-            config,
-            weights,
-            shard,
-            dtype,
-            precision,
-        )
+        self._config, self._weights, self._shard = config, weights, shard
+        self._dtype, self._precision = dtype, precision
         self._width = config.hidden_size
         self._head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self._heads = shard.part(config.num_attention_heads)
@@ -123,7 +118,7 @@ class LlamaLoader:
             fused = Weight(torch.cat([weight.values for weight in weights]), torch.cat(scales))
         else:
             fused = Weight(torch.cat([weight.to_float() for weight in weights]))
-        in_fp8 = self._precision.quantizes or fused.scales is not None
+        in_fp8 = self._precision.quantizes or (self._precision.fp8_checkpoint and fused.scales is not None)
         return make_linear(fused, torch.cat(biases) if biases else None, self._dtype, input_bound if in_fp8 else None)
 
 

@@ -4,9 +4,10 @@ import torch
 import transformers
 
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.builtin.blueprint import is_llama, precision_of
+from tokenmill.executors.builtin.models.architectures import is_llama
 from tokenmill.executors.builtin.models.llama_loader import LlamaLoader
 from tokenmill.executors.builtin.models.model import Model
+from tokenmill.executors.builtin.models.precision import precision_of
 from tokenmill.executors.builtin.models.shard import Shard
 from tokenmill.executors.builtin.models.weights import CheckpointWeights, RandomWeights
 from tokenmill.executors.protocol import Setup
@@ -17,9 +18,12 @@ def load_model(setup: Setup, shard: Shard, context: int) -> Model:
     dtype, precision = _dtype(setup, device), precision_of(setup)
     if device.type == "cuda" and precision.uses_fp8 and torch.cuda.get_device_capability(device) < (8, 9):
         raise InvalidJob(f"FP8 needs an Ada, Hopper or newer GPU, and this is a {torch.cuda.get_device_name(device)}")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=engine.trust_remote_code)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if not is_llama(setup.model.config):
+        from tokenmill.executors.builtin.models.adapted import load_adapted
+
+        return load_adapted(config, None if engine.weights == "random" else folder, dtype, device)
     weights = RandomWeights(device) if engine.weights == "random" else CheckpointWeights(folder, device)
-    assert is_llama(setup.model.config)
     return LlamaLoader(config, weights, shard, dtype, precision).load(context)
 
 

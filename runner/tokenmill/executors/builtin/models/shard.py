@@ -1,9 +1,6 @@
 """One rank's place in a tensor-parallel engine, and the collectives that join the ranks."""
 
-import os
 import socket
-import tempfile
-import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -12,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(days=365)  # followers wait as long as the leader is idle; a stuck engine is the rank's to end
 
 
@@ -58,30 +56,31 @@ class Shard:
 
 
 def join_shards(size: int, num_nodes: int, uses_gpu: bool) -> Shard:
-    """The ranks meet through the MPI world that their launcher made, and go on in torch.distributed."""
     if size == 1:
         return Shard(torch.device("cuda:0" if uses_gpu else "cpu"))
-    from mpi4py import MPI
-
-    world = MPI.COMM_WORLD
-    if world.size != size:
-        raise RuntimeError(f"tensor_parallel is {size}, but the engine's MPI world has {world.size} ranks")
+    rank, store = _meet(size, num_nodes)
     ranks_per_node, device, backend = size // num_nodes, torch.device("cpu"), "gloo"
     if uses_gpu:
-        device = torch.device("cuda", world.rank % ranks_per_node % torch.cuda.device_count())
+        device = torch.device("cuda", rank % ranks_per_node % torch.cuda.device_count())
         torch.cuda.set_device(device)
         if torch.cuda.device_count() >= ranks_per_node:  # NCCL refuses two ranks on one GPU
             backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    return Shard(device, rank, size)
 
-    store: dist.Store
-    if num_nodes == 1:
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        path = world.bcast(os.path.join(tempfile.gettempdir(), f"tokenmill-{uuid.uuid4()}"))
-        store = dist.FileStore(path, size)  # the last rank to leave deletes the file
-    elif world.rank == 0:
-        store = server = dist.TCPStore(socket.gethostname(), 0, size, is_master=True, wait_for_workers=False)
-        world.bcast((server.host, server.port))
-    else:
-        store = dist.TCPStore(*world.bcast(None), size)
-    dist.init_process_group(backend, store=store, rank=world.rank, world_size=size, timeout=_PATIENCE)
-    return Shard(device, world.rank, size)
+
+def _meet(size: int, num_nodes: int) -> tuple[int, dist.Store]:
+    """This rank's number, and the store that the ranks find each other by. MPI only tells them where that is."""
+    from mpi4py import MPI
+
+    world, rank = MPI.COMM_WORLD, MPI.COMM_WORLD.rank
+    if world.size != size:
+        raise RuntimeError(f"tensor_parallel is {size}, but the engine's MPI world has {world.size} ranks")
+    address, descriptor = None, None
+    if rank == 0:  # with a socket of its own, the store would always listen on every interface
+        listener = socket.create_server((_LOOPBACK if num_nodes == 1 else "", 0))
+        address = (_LOOPBACK if num_nodes == 1 else socket.gethostname(), listener.getsockname()[1])
+        descriptor = listener.detach()
+    host, port = world.bcast(address)
+    MPI.Finalize()  # now, as a killed process would leave its shared memory behind
+    return rank, dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)

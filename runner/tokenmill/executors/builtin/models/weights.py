@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -27,8 +27,6 @@ class Weight:
 
 
 class Weights(Protocol):
-    def has(self, name: str) -> bool: ...
-
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = (ALL,)) -> Weight: ...
 
 
@@ -37,7 +35,7 @@ class CheckpointWeights:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self._folder, self._device = folder, device
-        self._files = {}
+        self._files: dict[str, Any] = {}
         indexed = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
         for path in [folder / name for name in indexed] or sorted(folder.glob("*.safetensors")):
             try:
@@ -46,20 +44,24 @@ class CheckpointWeights:
                 raise InvalidJob(f"{path} cannot be read: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
 
-    def has(self, name: str) -> bool:
-        return name in self._files
-
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = (ALL,)) -> Weight:
-        if not self.has(name):
-            raise InvalidJob(f"{self._folder} has no weight {name}, which its config.json calls for")
-        stored = self._files[name].get_slice(name)
+        stored = self._file_with(name).get_slice(name)
         if tuple(stored.get_shape()) != shape:
             raise InvalidJob(f"{self._folder}: {name} is {stored.get_shape()}, but config.json implies {list(shape)}")
+        if stored.get_dtype() not in ("F64", "F32", "F16", "BF16", "F8_E4M3"):
+            raise InvalidJob(f"{self._folder}: {name} is in {stored.get_dtype()}, which builtin cannot read")
         values = stored[part].to(self._device, copy=True)  # a view would keep the whole file mapped
         if values.dtype != FP8:
             return Weight(values)
-        scales = self._files[f"{name}_scale"].get_tensor(f"{name}_scale").float().reshape(-1, 1)
-        return Weight(values, scales.expand(shape[0], 1)[part[0]].to(self._device))
+        scales = self._file_with(f"{name}_scale").get_tensor(f"{name}_scale")
+        if scales.shape not in ((), (1,), (1, 1), shape[:1], (shape[0], 1)):
+            raise InvalidJob(f"{self._folder}: {name}_scale has neither one value nor one for each output channel")
+        return Weight(values, scales.float().reshape(-1, 1).expand(shape[0], 1)[part[0]].to(self._device))
+
+    def _file_with(self, name: str) -> Any:
+        if name not in self._files:
+            raise InvalidJob(f"{self._folder} has no weight {name}, which its config.json calls for")
+        return self._files[name]
 
 
 class RandomWeights:
@@ -67,9 +69,6 @@ class RandomWeights:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-
-    def has(self, name: str) -> bool:
-        return False
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = (ALL,)) -> Weight:
         if "norm" in name:

@@ -1,0 +1,66 @@
+"""What FP8 does to a model's perplexity, through the builtin engine.
+
+    python benchmarks/perplexity.py TEXT_FILE
+
+On the CPU the products are emulated: the operands are rounded to FP8 as on a GPU, and multiplied in float32.
+"""
+
+import argparse
+import contextlib
+import math
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.executors import builtin
+from tokenmill.executors.batches import REQUESTS
+from tokenmill.executors.protocol import Setup
+from tokenmill.job.engine import Engine
+from tokenmill.job.sampling import Sampling
+from tokenmill.model.files import locate_model
+from tokenmill.model.tokenizer import load_tokenizer
+
+PRECISIONS = {
+    "float32": {"dtype": "float32"},
+    "FP8 weights and activations": {"quantization": "fp8"},
+    "FP8 weights, activations and KV": {"quantization": "fp8", "kv_dtype": "fp8"},
+}
+
+
+def perplexity(engine: Engine, passages: list[list[int]]) -> float:
+    setup = Setup(engine=engine, sampling=Sampling(max_tokens=0, prompt_logprobs=True), model=locate_model(engine))
+    requests = [{"row": row, "input_ids": ids, "max_tokens": 0} for row, ids in enumerate(passages)]
+    with contextlib.closing(builtin.load(setup)) as executor:
+        executor.submit(pa.RecordBatch.from_pylist(requests, schema=REQUESTS))
+        batches = []
+        while sum(map(len, batches)) < len(passages):
+            batches.append(executor.poll(1))
+    completions = pa.Table.from_batches(batches)
+    if errors := completions["error"].drop_null().to_pylist():
+        raise SystemExit(errors[0])
+    return math.exp(-pc.mean(pc.list_flatten(completions["prompt_logprobs"])).as_py())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("text", type=Path, help="a UTF-8 text file")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, default=8192, help="score this many from the start of the file")
+    parser.add_argument("--passage", type=int, default=512, help="tokens in each passage, which is scored alone")
+    arguments = parser.parse_args()
+
+    engine = Engine(model=arguments.model, backend="builtin")
+    (ids,) = load_tokenizer(locate_model(engine)).encode([arguments.text.read_text(encoding="utf-8")])
+    ids = ids[: arguments.tokens]
+    passages = [ids[start : start + arguments.passage] for start in range(0, len(ids), arguments.passage)]
+    print(f"{arguments.model}, {len(ids)} tokens of {arguments.text.name} in {len(passages)} passages")
+    baseline = None
+    for name, settings in PRECISIONS.items():
+        value = perplexity(engine.model_copy(update=settings), passages)
+        baseline = baseline or value
+        print(f"{name:32} {value:8.3f} {value / baseline - 1:+7.2%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
