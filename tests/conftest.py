@@ -1,6 +1,21 @@
+import os
+import shutil
+
 import pytest
 
 from support.models import save_tiny_model
+
+HAS_GPU = shutil.which("nvidia-smi") is not None
+
+# Tests run side by side, and torch's idle threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(scope="session")

@@ -169,7 +169,7 @@ def _attend(
     peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, since a window can hide all of a tile from a row
     total = tl.zeros((ROWS,), tl.float32)
     if KIND == "decode":
-        resumes = is_real & (start > 0)
+        resumes = rows < tl.where(start > 0, GROUP, 0)
         weighted = tl.load(partials_ptr + outputs[:, None] * DIM + dims, inside & resumes[:, None], 0.0).to(tl.float32)
         peak = tl.load(log_sums_ptr + outputs, resumes, -1e30)
         total = resumes.to(tl.float32)

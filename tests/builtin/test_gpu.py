@@ -1,0 +1,77 @@
+"""The whole engine on a GPU: Triton kernels, CUDA graphs and steps in flight."""
+
+import numpy as np
+import pytest
+
+from support.builtin import answers, assert_greedy_matches, complete, random_prompts, reference_logprobs
+from support.models import save_tiny_model
+
+pytestmark = pytest.mark.gpu
+
+PROMPTS = random_prompts(6, longest=200) + random_prompts(30, longest=20, prefix=130)
+SCORED = {"max_tokens": 24, "ignore_eos": True, "logprobs": True}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"), num_attention_heads=8, head_dim=64, hidden_size=128)
+
+
+def error_against_float32(model, lines):
+    """The root mean square error of the chosen tokens' log-probabilities."""
+    errors = []
+    for prompt, line in zip(PROMPTS, lines, strict=True):
+        expected = reference_logprobs(model, prompt + line["output_ids"])[len(prompt) - 1 : -1]
+        errors += list(line["logprobs"] - expected[np.arange(len(expected)), line["output_ids"]])
+    return np.sqrt(np.mean(np.square(errors)))
+
+
+def test_float32_is_exact_through_graphs_sharing_and_preemption(model):
+    options = [{"stop_ids": list(range(384))}] * 60 + [None] * len(PROMPTS)
+    prompts = random_prompts(60, longest=5) + PROMPTS
+    lines, counters = complete(
+        model, prompts, {"max_tokens": 60}, options, device="cuda", dtype="float32", kv_tokens=1600
+    )
+    assert min(counters[name] for name in ("graph_steps", "shared_prefix_tiles", "preemptions")) > 0
+    assert_greedy_matches(model, prompts[60::3], answers(lines)[60::3], max_new_tokens=60)
+
+
+def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(model):
+    import torch
+    import transformers
+
+    lines, counters = complete(model, PROMPTS, SCORED, device="cuda", dtype="bfloat16", kv_tokens=16384)
+    assert min(counters["graph_steps"], counters["shared_prefix_tiles"]) > 0
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).cuda()
+    theirs = []
+    for prompt, output in zip(PROMPTS, answers(lines), strict=True):
+        logits = reference(torch.tensor([prompt + output]).cuda()).logits[0, len(prompt) - 1 : -1].detach().cpu()
+        logprobs = logits.float().log_softmax(1)[range(len(output)), output]
+        theirs.append({"output_ids": output, "logprobs": logprobs.tolist()})
+    assert error_against_float32(model, lines) < 1.5 * error_against_float32(model, theirs)
+
+
+def test_fp8_is_as_close_to_float32_as_its_torch_counterpart(model):
+    fp8 = {"quantization": "fp8", "kv_dtype": "fp8", "kv_tokens": 16384}
+    lines, _ = complete(model, PROMPTS, SCORED, device="cuda", **fp8)
+    counterpart, _ = complete(model, PROMPTS, SCORED, **fp8)
+    assert error_against_float32(model, lines) < 1.25 * error_against_float32(model, counterpart)
+
+
+def test_every_option_gives_the_tokens_that_the_cpu_gives(model):
+    options = [
+        {"temperature": 0.8, "n": 20},
+        {"top_k": 20, "top_p": 0.8, "min_p": 0.05, "n": 3},
+        {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2, "min_tokens": 8},
+        {"beam_width": 3},
+        {"regex": "[a-z ]{5,30}"},
+    ]
+    columns = {name: name for own in options for name in own}
+    sampling = {"max_tokens": 16, "top_logprobs": 2, "logprobs": True, "prompt_logprobs": True, "columns": columns}
+    on_gpu, _ = complete(model, PROMPTS[:5], sampling, options, device="cuda", dtype="float32", kv_tokens=16384)
+    on_cpu, _ = complete(model, PROMPTS[:5], sampling, options)
+    assert answers(on_gpu) == answers(on_cpu)
+    for actual, expected in zip(on_gpu, on_cpu, strict=True):
+        assert actual["top_ids"] == expected["top_ids"]
+        assert actual["logprobs"] == pytest.approx(expected["logprobs"], abs=2e-3)
+        assert actual["prompt_logprobs"][1:] == pytest.approx(expected["prompt_logprobs"][1:], abs=2e-3)
