@@ -78,7 +78,7 @@ def leave_nearly_finished(folder, num_rows, num_parts):
 
 
 def timed(*arguments):
-    began, peak = time.monotonic(), 0
+    began, cpu_began, peak = time.monotonic(), sum(os.times()[2:4]), 0
     with psutil.Popen([*TOKENMILL, *arguments], env=environment(), stdout=subprocess.DEVNULL) as command:
         while command.poll() is None:
             try:
@@ -87,7 +87,8 @@ def timed(*arguments):
                 continue
             time.sleep(0.1)
     assert command.returncode == 0
-    print(f"{arguments[0]}: {time.monotonic() - began:.1f} s, largest process {peak >> 20} MiB")
+    seconds, cpu_seconds = time.monotonic() - began, sum(os.times()[2:4]) - cpu_began
+    print(f"{arguments[0]}: {seconds:.1f} s ({cpu_seconds:.1f} s of CPU), largest process {peak >> 20} MiB", flush=True)
 
 
 def main():

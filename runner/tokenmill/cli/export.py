@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,7 @@ def export(
     from tokenmill.stats.wording import counted, size
     from tokenmill.store.export import export_results
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the temporary files go
     results = export_results(out, file, pad_id=pad_id, partial=partial, overwrite=overwrite)
     suffix = file.suffix.lower()
     content = f"{counted(results.num_rows, 'row')} ({counted(len(results), 'sample')})"

@@ -32,7 +32,8 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
     """The lowest rows that succeeded, of those at the start of the first parts."""
     lines: list[dict[str, Any]] = []
     for path in out.parts()[:_PARTS_SEARCHED]:
-        with suppress(DamagedPart, FileNotFoundError), open_part(path) as part:
+        # Not every Arrow value has a Python form, and an example is not worth failing a job for.
+        with suppress(DamagedPart, FileNotFoundError, ValueError, OverflowError), open_part(path) as part:
             columns = _shown_columns(part.schema.names, manifest)
             table = next(part.tables(list(columns))).select(list(columns)).rename_columns(list(columns.values()))
             is_shown = pc.and_(pc.equal(table["sample"], 0), pc.not_equal(table["finish_reason"], "error"))

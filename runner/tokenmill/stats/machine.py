@@ -8,11 +8,13 @@ from typing import Any
 import psutil
 import pynvml
 
-_PACKAGES = ("tokenmill", "tensorrt_llm", "torch", "triton", "transformers", "tokenizers", "pyarrow", "numpy", "mpi4py")
+from tokenmill import __version__
+
+_PACKAGES = ("tensorrt_llm", "torch", "triton", "transformers", "tokenizers", "pyarrow", "numpy", "mpi4py")
 
 
 def software_versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {"python": platform.python_version()}
+    versions: dict[str, str | None] = {"tokenmill": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         try:
             versions[package] = metadata.version(package)

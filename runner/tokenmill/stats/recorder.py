@@ -1,5 +1,6 @@
 """What a replica notes about itself. It is saved every few seconds, so a killed replica loses only its last ones."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -112,7 +113,7 @@ class ReplicaRecorder:
             if stats.running_sequences:  # an idle engine's readings say nothing of what limits it
                 sequences = {"running_sequences": stats.running_sequences, "waiting_sequences": stats.waiting_sequences}
                 gauges = self._record.gauges
-                for name, value in (sequences | stats.gauges).items():
+                for name, value in (sequences | _finite(stats.gauges)).items():
                     gauges[name] = gauges.get(name, Gauge()) + Gauge(readings=1, total=value, most=value)
 
     def close(self) -> None:
@@ -123,7 +124,9 @@ class ReplicaRecorder:
     def _counters(self) -> Counter[str]:
         counters = self._earlier_lives.copy()
         if stats := self._latest:
-            counters.update({"steps": stats.steps, "generated_tokens": stats.generated_tokens, **stats.counters})
+            counters.update(
+                {"steps": stats.steps, "generated_tokens": stats.generated_tokens, **_finite(stats.counters)}
+            )
         return counters
 
     def _watch(self, gpu_names: list[str]) -> None:
@@ -157,6 +160,10 @@ class ReplicaRecorder:
             if len(readings) > _MOST_READINGS:
                 readings[1:] = map(_joined, readings[1::2], readings[2::2])
                 self._reading_gap = 2 * (readings[-1].at - readings[0].at) / len(readings)
+
+
+def _finite(figures: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in figures.items() if math.isfinite(value)}
 
 
 def _joined(earlier: Reading, later: Reading) -> Reading:

@@ -77,7 +77,11 @@ def _write_parquet(results: Results, sink: BinaryIO) -> None:
 def _write_jsonl(results: Results, sink: BinaryIO) -> None:
     encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json).encode
     for batch in results.batches():
-        for line in batch.to_pylist():
+        try:
+            lines = batch.to_pylist()
+        except (ValueError, OverflowError) as error:
+            raise InvalidJob(f"a carried column has a value with no JSON form ({error}). Export to .parquet") from None
+        for line in lines:
             try:
                 text = encode(line)
             except ValueError:

@@ -36,9 +36,11 @@ _RESOLVED = {
     "output": {"columns", "text"},
     "engine": {"model", "revision", "tokenizer", "eos_ids", "backend", "dtype", "options"},
 }
-_WEIGHT_PATTERNS = ("*.engine", "*.safetensors", "*.bin")  # the first kind present is the one that gets loaded
-_MODEL_PATTERNS = ("config.json", "*quant*.json", "*.index.json", "*.py")
-_TOKENIZER_PATTERNS = ("tokenizer*", "vocab*", "merges.txt", "*tokens*.json", "*.tiktoken", "chat_template.*")
+# Of each of these, the first kind that is present is the one that gets loaded.
+_WEIGHTS = (["*.engine"], ["*.safetensors"], ["*.bin"])
+_VOCABULARIES = (["tokenizer.json"], ["*.model", "*.tiktoken", "vocab.*", "merges.txt"])
+_MODEL_SETTINGS = ["config.json", "*quant*.json", "*.index.json"]
+_TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
 _LONGEST_VALUE = 200
 _CHANGES_NAMED = 8
 
@@ -61,7 +63,7 @@ def job_fingerprint(
         "output columns": ", ".join(schema.names),
     }
     fingerprint |= {f"input {name}": value for name, value in dataset.items()}
-    return fingerprint | _model_files(setup)
+    return fingerprint | _model_files(setup) | _tokenizer_files(setup.model.tokenizer_folder)
 
 
 def digest_of(fingerprint: Fingerprint) -> str:
@@ -93,15 +95,22 @@ def _precision(setup: Setup, has_gpu: bool) -> str:
 
 
 def _model_files(setup: Setup) -> Fingerprint:
-    """A hub snapshot counts by its files too, so that a copy of it in a plain folder is the same model."""
-    model = setup.model
-    files = _matching(model.folder, _MODEL_PATTERNS)
+    if setup.model.hub_commit:
+        return {"engine.revision": setup.model.hub_commit}
+    folder = setup.model.folder
+    files = _matching(folder, _MODEL_SETTINGS + (["*.py"] if setup.engine.trust_remote_code else []))
     if setup.engine.weights != "random":
-        files += next(filter(None, (_matching(model.folder, [pattern]) for pattern in _WEIGHT_PATTERNS)), [])
-    fingerprint = {f"model file {path.name}": digest_file(path) for path in files}
-    for path in _matching(model.tokenizer_folder, _TOKENIZER_PATTERNS) if model.tokenizer_folder else []:
-        fingerprint[f"tokenizer file {path.name}"] = _digest(path.read_bytes())
-    return fingerprint
+        files += _first_kind(folder, _WEIGHTS)
+    return {f"model file {path.name}": digest_file(path) for path in files}
+
+
+def _tokenizer_files(folder: Path | None) -> Fingerprint:
+    files = _first_kind(folder, _VOCABULARIES) + _matching(folder, _TOKENIZER_SETTINGS) if folder else []
+    return {f"tokenizer file {path.name}": _digest(path.read_bytes()) for path in files}
+
+
+def _first_kind(folder: Path, kinds: Sequence[list[str]]) -> list[Path]:
+    return next(filter(None, (_matching(folder, patterns) for patterns in kinds)), [])
 
 
 def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:

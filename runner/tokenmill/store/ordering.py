@@ -23,7 +23,8 @@ def in_input_order(
         return
     rows_per_bucket = -(-len(rows) // min(_MOST_BUCKETS, 2 * -(-num_bytes // sort_bytes)))
     with tempfile.TemporaryDirectory(prefix=".tokenmill-sort-", dir=scratch) as folder:
-        for bucket, size in sorted(_distribute(tables, rows.start, rows_per_bucket, Path(folder)).items()):
+        sizes = _distribute(_joined(tables, sort_bytes // 2), rows.start, rows_per_bucket, Path(folder))
+        for bucket, size in sorted(sizes.items()):
             its_rows = rows[bucket * rows_per_bucket :][:rows_per_bucket]
             yield from in_input_order(_consume(Path(folder, str(bucket))), its_rows, size, scratch, sort_bytes)
 
@@ -35,14 +36,29 @@ def _distribute(tables: Iterable[pa.Table], first_row: int, rows_per_bucket: int
     with ExitStack() as stack:
         for table in tables:
             buckets = (table["row"].to_numpy() - first_row) // rows_per_bucket
-            for bucket in np.unique(buckets).tolist():
+            grouped, start = table.take(np.argsort(buckets, kind="stable")), 0
+            for bucket, count in enumerate(np.bincount(buckets).tolist()):
+                if not count:
+                    continue
                 if bucket not in writers:
                     stream = pa.ipc.new_stream(str(folder / str(bucket)), table.schema, options=_SPILL)
                     writers[bucket] = stack.enter_context(stream)
-                piece = table.take(np.flatnonzero(buckets == bucket))
+                piece, start = grouped.slice(start, count), start + count
                 writers[bucket].write_table(piece)
                 sizes[bucket] = sizes.get(bucket, 0) + piece.nbytes
     return sizes
+
+
+def _joined(tables: Iterable[pa.Table], least_bytes: int) -> Iterator[pa.Table]:
+    """Small tables would fall into pieces too small to be worth a write."""
+    held, num_bytes = [], 0
+    for table in tables:
+        held.append(table)
+        if (num_bytes := num_bytes + table.nbytes) >= least_bytes:
+            yield pa.concat_tables(held)
+            held, num_bytes = [], 0
+    if held:
+        yield pa.concat_tables(held)
 
 
 def _consume(path: Path) -> Iterator[pa.Table]:

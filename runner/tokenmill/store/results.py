@@ -95,7 +95,7 @@ class Results:
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
         """A few megabytes at a time."""
         for table in self.tables(columns):
-            yield from table.to_batches(max(1, len(table) * _BATCH_BYTES // table.nbytes))
+            yield from table.to_batches(max(1, len(table) * _BATCH_BYTES // (table.nbytes or 1)))
 
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Tens of megabytes at a time, each with all the samples of its rows."""
