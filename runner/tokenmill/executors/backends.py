@@ -50,7 +50,11 @@ def make_setup(
 
 
 def _check_model_kind(setup: Setup) -> None:
-    if setup.model.is_tensorrt and setup.engine.backend != "tensorrt":
+    if setup.engine.backend == "tensorrt":
+        from tokenmill.executors.tensorrt.engine_folder import check_is_engine
+
+        check_is_engine(setup.model)
+    elif setup.model.is_tensorrt:
         raise InvalidJob(
             f"engine.model: {setup.model.folder} was written by TensorRT-LLM's tools, but the {setup.engine.backend} "
             "backend loads Hugging Face checkpoints. Name the checkpoint, or set engine.backend: tensorrt"

@@ -51,7 +51,6 @@ class BuiltEngine:
 
 
 def read_engine_folder(model: ModelFiles) -> BuiltEngine:
-    _check_is_engine(model)
     try:
         built = _parse(model)
     except (KeyError, TypeError, ValueError) as error:
@@ -67,7 +66,7 @@ def read_engine_folder(model: ModelFiles) -> BuiltEngine:
     return built
 
 
-def _check_is_engine(model: ModelFiles) -> None:
+def check_is_engine(model: ModelFiles) -> None:
     if "builder_config" in model.config:
         raise InvalidJob(
             f"engine.model: {model.folder} is an engine in the layout of 2023, which no current TensorRT-LLM loads. "

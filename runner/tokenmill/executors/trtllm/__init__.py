@@ -1,7 +1,8 @@
 """The `trtllm` backend: Hugging Face checkpoints, through `tensorrt_llm.LLM`.
 
 Nothing is ever spawned. One GPU's worker stays in the engine's process, and a sharded engine starts under upstream's
-`trtllm-llmapi-launch`, which makes workers of all its processes and runs ours beside the first.
+`trtllm-llmapi-launch`, which makes workers of all its processes and runs ours beside the first. One GPU could use that
+too, but some releases of it race for a port, which eight replicas starting at once would often lose.
 """
 
 import os

@@ -34,7 +34,6 @@ class LlmRuntime:
         self._running: set[int] = set()
         self._totals = IterationTotals()
         self._stats_task: Future[None] | None = None
-        self._is_closing = False
         # TensorRT-LLM's threads deliver responses only to a loop that is running at that moment.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -67,8 +66,7 @@ class LlmRuntime:
         return self._totals.stats(len(self._running))
 
     def close(self) -> None:
-        self._is_closing = True  # not a cancellation, which the statistics' timed wait can swallow
-        self._schedule(_other_tasks()).result()  # the cancelled calls abort their requests
+        self._schedule(_cancel_other_tasks()).result()
         self._llm.shutdown()
         self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -117,8 +115,10 @@ class LlmRuntime:
             raise
 
     async def _follow_stats(self) -> None:
-        while not self._is_closing:
-            async for iteration in self._llm.get_stats_async(timeout=STATS_SECONDS):
+        # After a time-out, a worker in this process is silent until the next call. Asking one elsewhere blocks the loop.
+        is_here = self._setup.engine.tensor_parallel * self._setup.engine.pipeline_parallel == 1
+        while True:
+            async for iteration in self._llm.get_stats_async(timeout=24 * 3600 if is_here else STATS_SECONDS):
                 self._totals.add(iteration)
                 if drafts := iteration.get("specDecodingStats"):
                     self._totals.add_drafts(drafts["numDraftTokens"], drafts["numAcceptedTokens"])
@@ -153,8 +153,11 @@ def _has_cpp_decoder() -> bool:
     return installation is not None and installation.has_engines and has_choice
 
 
-async def _other_tasks() -> None:
-    await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+async def _cancel_other_tasks() -> None:
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:  # again, as a timed wait can swallow a cancellation
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=STATS_SECONDS)
 
 
 def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:

@@ -1,0 +1,6 @@
+# A TensorRT engine over the eight GPUs of one node: an orchestrator, and an executorWorker on each GPU.
+engine:
+  backend: tensorrt
+  tensor_parallel: 8   # held against the engine, which states its own
+  mode: orchestrator
+  kv_fraction: 0.9

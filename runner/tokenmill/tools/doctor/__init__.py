@@ -1,0 +1,1 @@
+"""`tokenmill doctor`: what works on this machine, found by trying it."""

@@ -1,0 +1,107 @@
+import subprocess
+import sys
+
+import pytest
+
+from support.jobs import environment, write_bare_model
+from support.requests import inspect, setup_for
+from support.tensorrt import write_engine
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.backends import choose_backend, get_backend
+from tokenmill.executors.protocol import Limits
+from tokenmill.executors.refusals import refuse
+from tokenmill.executors.relay.upstream import Installation, find_installation
+from tokenmill.job.engine import Engine
+from tokenmill.model.files import locate_model
+
+
+def chosen(model, has_gpu, **settings):
+    engine = Engine(model=str(model), **settings)
+    return choose_backend(engine, locate_model(engine), has_gpu)[0]
+
+
+def test_auto_takes_tensorrt_llm_only_where_it_can_run(standin, tiny_model, tiny_engine):
+    if find_installation() is None:
+        assert chosen(tiny_model, has_gpu=True) == "builtin"
+    standin()
+    assert chosen(tiny_engine, has_gpu=False) == "tensorrt"
+    assert chosen(tiny_model, has_gpu=True) == "trtllm"
+    assert chosen(tiny_model, has_gpu=False) == "builtin"
+    assert chosen(tiny_model, has_gpu=True, device="cpu") == "builtin"
+    assert chosen(tiny_model, has_gpu=True, backend="builtin") == "builtin"
+
+
+@pytest.mark.parametrize(
+    ("release", "has_engines"),
+    [("0.21.0", True), ("1.2.0rc6.post1", True), ("1.3.0rc4", True), ("1.3.0", False), ("1.4.0rc0", False)],
+)
+def test_engines_went_with_release_1_3(tmp_path, release, has_engines):
+    assert Installation(tmp_path, release).has_engines == has_engines
+
+
+def test_an_engine_with_no_eos_is_refused_unless_the_job_supplies_or_ignores_it(tiny_engine, tiny_model):
+    for sampling in ({}, {"ignore_eos": {"column": "endless"}}):
+        with pytest.raises(InvalidJob, match=r"no EOS id.*engine\.tokenizer.*engine\.eos_ids.*ignore_eos"):
+            setup_for(tiny_engine, sampling)
+    assert setup_for(tiny_engine, tokenizer=str(tiny_model)).model.eos_ids == (2,)
+    assert setup_for(tiny_engine, eos_ids=[7, 9]).model.eos_ids == (7, 9)
+    assert setup_for(tiny_engine, {"ignore_eos": True}).model.eos_ids == ()
+
+
+@pytest.mark.parametrize("sampling", [{"stop": "x"}, {"regex": {"column": "pattern"}}])
+def test_options_about_text_need_a_tokenizer(tiny_engine, sampling):
+    with pytest.raises(InvalidJob, match="needs a tokenizer"):
+        setup_for(tiny_engine, sampling, eos_ids=2)
+
+
+@pytest.mark.parametrize(
+    ("backend", "setting", "remedy"),
+    [
+        ("builtin", {"pipeline_parallel": 2}, "tensorrt or trtllm"),
+        ("builtin", {"multi_block_mode": False}, "tensorrt"),
+        ("builtin", {"mode": "orchestrator"}, "engine folders"),
+        ("builtin", {"options": {"stream_interval": 2}}, "trtllm"),
+        ("trtllm", {"medusa_choices": [[0]]}, "tensorrt"),
+        ("trtllm", {"gpu_memory_gb": 20}, "builtin"),
+        ("tensorrt", {"weights": "random"}, "builtin or trtllm"),
+    ],
+)
+def test_another_backends_setting_is_refused(tiny_model, backend, setting, remedy):
+    with pytest.raises(InvalidJob, match=rf"engine\.{next(iter(setting))}: the {backend} backend .*{remedy}"):
+        setup_for(tiny_model, backend=backend, **setting)
+
+
+def test_a_refusal_names_every_key_in_use_and_no_other(tiny_model):
+    setup = setup_for(tiny_model, {"top_k": {"column": "k"}, "seed": 0}, dtype="float16")
+    with pytest.raises(InvalidJob) as caught:
+        refuse(setup, dict.fromkeys(("sampling.top_k", "sampling.seed", "engine.dtype", "engine.options"), "no"))
+    assert [line.partition(":")[0] for line in str(caught.value).splitlines()] == ["sampling.top_k", "engine.dtype"]
+
+
+def test_an_engine_folder_is_refused_on_a_backend_for_checkpoints(tiny_engine):
+    with pytest.raises(InvalidJob, match=r"set engine\.backend: tensorrt"):
+        setup_for(tiny_engine, backend="builtin")
+
+
+def test_an_executor_of_ones_own_is_described_by_its_models_config(tmp_path):
+    setup = setup_for(write_bare_model(tmp_path, 99, 64), backend="collections:OrderedDict", tensor_parallel=2)
+    blueprint = inspect(setup)
+    assert (blueprint.limits, blueprint.world_size, blueprint.mode) == (Limits(99, 63, 64, 256), 2, "leader")
+
+
+@pytest.mark.parametrize("name", ["no_such_module:Executor", "collections:NoSuchClass"])
+def test_an_executor_that_cannot_be_imported_is_named(name):
+    with pytest.raises(InvalidJob, match=f"cannot import {name}"):
+        get_backend(name)
+
+
+def test_inspecting_imports_neither_tensorrt_llm_nor_torch_nor_mpi(standin, tiny_model, tmp_path):
+    standin()
+    script = f"""
+import sys
+from support.requests import inspect, setup_for
+inspect(setup_for({str(write_engine(tmp_path / "engine", tp=2))!r}, eos_ids=2))
+inspect(setup_for({str(tiny_model)!r}, backend="trtllm", tensor_parallel=2))
+print(sorted(sys.modules.keys() & {{"tensorrt_llm", "torch", "mpi4py.MPI"}}))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True) == "[]\n"

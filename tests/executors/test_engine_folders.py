@@ -1,0 +1,188 @@
+"""What the tensorrt backend makes of an engine folder and a job, before anything loads."""
+
+import json
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from support.jobs import tokenmill
+from support.requests import inspect, setup_for
+from support.tensorrt import EAGLE, LOOKAHEAD, MEDUSA, RELEASE_1_3, write_engine
+from tokenmill.errors import InvalidJob
+from tokenmill.job.engine import Engine
+
+ROOT = Path(__file__).parents[2]
+UNPAGED = {"plugins": {"use_paged_context_fmha": False}}
+FP8 = {"network": {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}}
+
+
+@pytest.fixture
+def blueprint(tmp_path, tiny_model):
+    def make(build=(), sampling=(), **engine):
+        folder = write_engine(tmp_path / "engine", **dict(build))
+        return inspect(setup_for(folder, sampling, tokenizer=str(tiny_model), **engine))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("build", "engine", "prompt", "context"),
+    [
+        ({}, {}, 255, 256),
+        ({}, {"max_sequence_tokens": 100}, 99, 100),
+        ({}, {"chunked_prefill": False}, 128, 256),
+        ({}, {"chunked_prefill": False, "max_batch_tokens": 64}, 64, 256),
+        (UNPAGED, {}, 128, 256),
+        (UNPAGED | {"max_num_tokens": 8192}, {}, 255, 256),
+        ({"plugins": {"use_paged_context_fmha": False, "context_fmha": False}}, {}, 24, 256),
+        (MEDUSA, {"medusa_choices": [[0]]}, 248, 249),
+    ],
+)
+def test_the_prompt_limit_is_the_real_one(blueprint, build, engine, prompt, context):
+    limits = blueprint(build, **engine).limits
+    assert (limits.vocab_size, limits.max_prompt_tokens, limits.max_sequence_tokens) == (384, prompt, context)
+
+
+@pytest.mark.parametrize(
+    ("build", "engine", "world_size", "mode"),
+    [
+        ({}, {}, 1, "leader"),
+        ({}, {"mode": "orchestrator"}, 1, "orchestrator"),
+        ({"tp": 2, "pp": 2}, {}, 4, "orchestrator"),
+        ({"tp": 2}, {"mode": "leader"}, 2, "leader"),
+        ({"tp": 8, "pp": 2}, {"num_nodes": 2}, 16, "leader"),
+    ],
+)
+def test_the_engine_states_its_size_and_the_mode_follows(blueprint, build, engine, world_size, mode):
+    made = blueprint(build, **engine)
+    assert (made.world_size, made.mode) == (world_size, mode)
+
+
+def test_settings_that_agree_with_the_engine_are_accepted(blueprint):
+    settings = {"quantization": "fp8", "kv_dtype": "fp8", "dtype": "float32", "tensor_parallel": 2, "max_batch_size": 8}
+    assert blueprint(FP8 | {"tp": 2}, **settings).limits.max_batch_size == 8
+
+
+@pytest.mark.parametrize(
+    ("build", "engine", "message"),
+    [
+        ({"tp": 4}, {"tensor_parallel": 2}, "engine.tensor_parallel: .* built for 4"),
+        ({}, {"pipeline_parallel": 2}, "engine.pipeline_parallel: .* built for 1"),
+        ({}, {"dtype": "bfloat16"}, "engine.dtype: .* built for float32"),
+        ({}, {"quantization": "fp8", "kv_dtype": "fp8"}, "engine.quantization: .*\nengine.kv_dtype: "),
+        ({}, {"max_batch_size": 17}, "engine.max_batch_size: .* at most 16"),
+        ({}, {"max_batch_tokens": 129}, "engine.max_batch_tokens: .* at most 128"),
+        ({}, {"max_batch_tokens": 31}, "engine.max_batch_tokens: .* one block of 32"),
+        ({}, {"max_sequence_tokens": 257}, "engine.max_sequence_tokens: .* at most 256"),
+        ({}, {"device": "cpu"}, "only on GPUs"),
+        ({"tp": 2}, {"mode": "orchestrator", "num_nodes": 2}, "engine.mode: .* spans 2 nodes"),
+        (UNPAGED, {"prefix_reuse": True}, "engine.prefix_reuse: .* --use_paged_context_fmha"),
+        (UNPAGED, {"chunked_prefill": True}, "engine.chunked_prefill: .* --use_paged_context_fmha"),
+        ({"gather_context_logits": True}, {"prefix_reuse": True}, "--gather_context_logits"),
+        (UNPAGED, {"scheduler_policy": "max_utilization", "streaming": True}, "cannot stream"),
+        ({"plugins": {"paged_kv_cache": False}}, {}, "cannot batch in flight"),
+        ({"max_seq_len": None}, {}, "not as trtllm-build writes it"),
+        ({}, {"medusa_choices": [[0]]}, "engine.medusa_choices: .* not built .* Medusa"),
+        (MEDUSA, {}, "engine.medusa_choices is needed"),
+        (MEDUSA, {"medusa_choices": [[index] for index in range(8)]}, "8 paths, but the engine drafts 7"),
+        (MEDUSA, {"medusa_choices": [[0] * depth for depth in range(1, 5)]}, "deeper than the engine's 3"),
+        (MEDUSA, {"medusa_choices": [[16]]}, "beyond a head's best 16"),
+        (EAGLE, {"eagle": {"choices": [[0] * depth for depth in range(1, 5)]}}, "engine.eagle.choices: .* deeper"),
+        (LOOKAHEAD, {}, "engine.lookahead is needed"),
+        (LOOKAHEAD, {"lookahead": {"window_size": 3, "ngram_size": 3, "verification_set_size": 2}}, "drafts 9 tokens"),
+    ],
+)
+def test_settings_that_the_engine_cannot_meet_are_refused(blueprint, build, engine, message):
+    with pytest.raises(InvalidJob, match=message):
+        blueprint(build, **engine)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "option"),
+    [
+        ({"top_k": 1025}, "top_k"),
+        ({"top_p": 0.9, "min_p": {"column": "p"}}, "min_p"),
+        ({"beam_width": 5}, "beam_width"),
+        ({"beam_width": {"column": "width"}}, "beam_width"),
+        ({"beam_width": 2, "repetition_penalty": 1.2}, "repetition_penalty"),
+        ({"beam_width": 2, "stop": "x"}, "stop"),
+        ({"min_tokens": 2, "stop_ids": 9}, "min_tokens"),
+        ({"min_tokens": 2, "regex": "a+"}, "min_tokens"),
+        ({"regex": "a+", "ignore_eos": True}, "ignore_eos"),
+        ({"logprobs": True, "temperature": {"column": "t"}}, "logprobs"),
+        ({"logprobs": True, "presence_penalty": 1}, "presence_penalty"),
+        ({"logprobs": True, "choices": ["a"]}, "choices"),
+    ],
+)
+def test_options_that_would_mean_something_else_are_refused(blueprint, sampling, option):
+    with pytest.raises(InvalidJob, match=rf"^sampling\.{option}: the tensorrt backend cannot honour this"):
+        blueprint(sampling=sampling)
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0.5}, {"top_k": {"column": "k"}}, {"logprobs": True}])
+def test_a_speculative_engine_is_only_for_greedy_jobs(blueprint, sampling):
+    with pytest.raises(InvalidJob, match="plain greedy"):
+        blueprint(EAGLE, sampling)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"medusa_choices": [[0], [1, 0]]}, r"its parent \[1\] is not"),
+        ({"medusa_choices": [[0], [0]]}, "listed twice"),
+        ({"medusa_choices": [[]]}, "at least 1"),
+        ({"eagle": {"choices": [[0]], "dynamic_top_k": 4}}, "not both"),
+        ({"lookahead": {"window_size": 2, "ngram_size": 1, "verification_set_size": 0}}, "needs window_size: 1"),
+    ],
+)
+def test_draft_settings_must_make_sense_by_themselves(settings, message):
+    with pytest.raises(ValidationError, match=message):
+        Engine(model="any", **settings)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"builder_config": {"tensor_parallel": 4}, "plugin_config": {}}, "layout of 2023.*trtllm-build"),
+        ({"architecture": "LlamaForCausalLM", "mapping": {"tp_size": 1}}, "converted checkpoint.*--checkpoint_dir"),
+    ],
+)
+def test_a_folder_that_is_no_current_engine_is_named_for_what_it_is(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InvalidJob, match=message):
+        inspect(setup_for(tmp_path))
+
+
+def test_a_hugging_face_checkpoint_is_no_engine(tiny_model):
+    with pytest.raises(InvalidJob, match=r"Hugging Face checkpoint.*trtllm or builtin"):
+        inspect(setup_for(tiny_model, backend="tensorrt"))
+
+
+def test_a_missing_rank_file_is_named(tmp_path):
+    folder = write_engine(tmp_path / "engine", tp=4)
+    (folder / "rank2.engine").unlink()
+    with pytest.raises(InvalidJob, match=r"for 4 GPU.* lacks rank2\.engine\."):
+        inspect(setup_for(folder, eos_ids=2))
+
+
+def test_a_release_without_engines_is_refused(blueprint, standin):
+    standin(RELEASE_1_3)
+    with pytest.raises(InvalidJob, match=r"1\.3\.0 cannot load engine folders.*trtllm backend"):
+        blueprint()
+
+
+@pytest.mark.parametrize(
+    ("name", "build", "replicas"),
+    [
+        ("tp8", {"tp": 8}, 2),
+        ("two-nodes", {"tp": 8, "pp": 2}, 1),
+        ("medusa", MEDUSA | {"max_draft_len": 63, "network": {"num_medusa_heads": 4}}, 1),
+    ],
+)
+def test_the_example_jobs_fit_the_engines_that_the_docs_build(tmp_path, tiny_model, name, build, replicas):
+    settings = {"engine.model": write_engine(tmp_path / "engine", **build), "engine.tokenizer": tiny_model}
+    overrides = [f"--set={key}={value}" for key, value in settings.items()]
+    findings = json.loads(tokenmill("check", ROOT / "jobs/tensorrt" / f"{name}.yaml", "--json", *overrides))
+    assert (findings["backend"], findings["error_rows"]) == ("tensorrt", 0)
+    assert len(findings["placement"]["replicas"]) == replicas

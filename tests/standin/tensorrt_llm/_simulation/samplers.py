@@ -1,0 +1,64 @@
+"""Upstream's three ways from logits to a token. Each returns it with the log-probabilities that it would report."""
+
+import numpy as np
+
+from tensorrt_llm._simulation.llama import log_softmax
+
+TOP_K_MAX = 1024
+SHARED_GENERATOR = np.random.default_rng(42)
+
+
+def cpp_decoder(logits, sequence, normalize_log_probs=False):
+    config = sequence.request.sampling_config
+    temperature, top_k, top_p = config.temperature, config.top_k, config.top_p
+    if temperature == 0:
+        temperature, top_k, top_p = 1, top_k and 1, top_p and 1
+    top_k, top_p = min(top_k or 0, TOP_K_MAX), top_p or 0
+    if not top_k and not top_p:
+        top_k = 1
+    logits = _penalise(logits / (temperature or 1), sequence)
+    if len(sequence.ids) < (1 if config.min_tokens is None else config.min_tokens) and sequence.end_id >= 0:
+        logits[sequence.end_id] = -np.inf
+    logprobs = log_softmax(_apply_min_p(logits, config.min_p))
+    order = np.argsort(-logprobs, kind="stable")[: top_k or None]
+    mass = np.cumsum(np.exp(logprobs[order]))
+    token = order[np.searchsorted(mass, sequence.generator.random() * (top_p or 1) * mass[-1])]
+    return int(token), logprobs - np.log(mass[-1]) if normalize_log_probs else logprobs
+
+
+def torch_sampler_1_2(logits, sequence):
+    """It takes penalties, min_p and the seed, and ignores them."""
+    return _draw(logits, sequence.request.sampling_config, SHARED_GENERATOR, min_p=None), log_softmax(logits)
+
+
+def torch_sampler_1_3(logits, sequence):
+    config = sequence.request.sampling_config
+    penalised = _penalise(logits.copy(), sequence)
+    if len(sequence.ids) < (config.min_tokens or 0):
+        penalised[sequence.end_id] = -np.inf
+    return _draw(penalised, config, sequence.generator, config.min_p), log_softmax(sequence.raw_logits)
+
+
+def _draw(logits, config, generator, min_p):
+    unset = config.temperature is None and config.top_k is None and config.top_p is None and not min_p
+    if unset or config.temperature == 0 or config.top_k == 1:
+        return int(logits.argmax())
+    logits = _apply_min_p(logits / (config.temperature or 1), min_p)
+    order = np.argsort(-logits, kind="stable")[: config.top_k or None]
+    mass = np.cumsum(np.exp(log_softmax(logits[order])))
+    mass = mass[: np.searchsorted(mass, config.top_p or 1) + 1]
+    return int(order[np.searchsorted(mass, generator.random() * mass[-1])])
+
+
+def _apply_min_p(logits, min_p):
+    return np.where(np.exp(logits - logits.max()) < (min_p or 0), -np.inf, logits)
+
+
+def _penalise(logits, sequence):
+    config, prompt = sequence.request.sampling_config, sequence.request.input_token_ids
+    if penalty := config.repetition_penalty:
+        seen = np.unique(prompt + sequence.ids)
+        logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+    counted = np.array(prompt[config.prompt_ignore_length or 0 :] + sequence.ids, int)
+    counts = np.bincount(counted, minlength=len(logits))
+    return logits - (counts > 0) * (config.presence_penalty or 0) - counts * (config.frequency_penalty or 0)
