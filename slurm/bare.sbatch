@@ -14,6 +14,7 @@
 job=$1 out=$2
 state=$out/.tokenmill
 mkdir -p "$state" && rm -f "$state/stop" "$state/exit-status"
+export TOKENMILL_SUBMISSION=$SLURM_JOB_ID # has the ranks heed the stop file, and leave their exit status
 trap 'touch "$state/stop"' USR1
 
 # pmi2 goes with the MPICH wheel, and pmix with Open MPI.

@@ -34,7 +34,7 @@ def wait_until(condition, seconds=90, describe=lambda: ""):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s\n{describe()}"
-        time.sleep(0.1)
+        time.sleep(0.5)
     return value
 
 

@@ -1,12 +1,14 @@
 """`tokenmill bench`."""
 
+import logging
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tokenmill.cli.arguments import JobFile, Overrides
-from tokenmill.errors import JobFailed
+from tokenmill.errors import InvalidJob, JobFailed
 
 if TYPE_CHECKING:
     from tokenmill.job.spec import Job
@@ -54,7 +56,15 @@ def bench(
 
 
 def load_job_to_time(job_file: Path, overrides: list[str] | None, *, is_synthetic: bool) -> "Job":
-    """Random prompts need no input section."""
+    """Random prompts need neither an input nor an output, so a file with only `engine` will do."""
     from tokenmill.job.load import load_job
 
-    return load_job(job_file, [*(overrides or ()), *(["input.path=unused"] if is_synthetic else ())])
+    logging.basicConfig(format="tokenmill: %(message)s")
+    logging.getLogger("tokenmill.tools").setLevel(logging.INFO)
+    if not is_synthetic:
+        return load_job(job_file, overrides or ())
+    overrides = [*(overrides or ()), f"input.path={os.devnull}"]
+    try:
+        return load_job(job_file, overrides)
+    except InvalidJob:
+        return load_job(job_file, [*overrides, f"output.path={os.devnull}"])

@@ -50,7 +50,7 @@ class Allocation:
 
     def seats(self, device: str) -> list[Seat]:
         """What the ranks will find."""
-        gpus = () if device == "cpu" else tuple(Gpu(str(index)) for index in range(self.gpus))
+        gpus = () if device == "cpu" else tuple(Gpu(str(index), f"GPU-{index}") for index in range(self.gpus))
         return [Seat(f"node {node + 1}", gpus) for node in range(self.nodes) for _ in range(self.tasks)]
 
 
@@ -150,7 +150,7 @@ def _variables(submission: Submission) -> dict[str, object]:
         "manifest": out.manifest,
         "stop_flag": out.stop_flag,
         "status_file": out.exit_status,
-        "heartbeat": out.state / "heartbeat",
+        "heartbeat": out.heartbeat,
         "may_requeue": "yes" if job.slurm.requeue else "no",
         "max_idle_attempts": job.slurm.max_idle_attempts,
         "drain_seconds": job.slurm.effective_drain_seconds,

@@ -12,7 +12,7 @@ import psutil
 from tokenmill.cluster import step_request
 from tokenmill.cluster.environment import LOOPBACK, ONE_HOST_SETTINGS, Command, clean_environment, scratch_settings
 from tokenmill.cluster.gpus import Gpu
-from tokenmill.cluster.mpi import LIBRARY_VARIABLE, Mpi, find_mpi
+from tokenmill.cluster.mpi import LIBRARY_VARIABLE, Mpi, find_mpi, srun_settings
 from tokenmill.cluster.placement import Place
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Blueprint
@@ -48,6 +48,7 @@ def engine_command(place: Place, blueprint: Blueprint, argv: Sequence[str], scra
         raise InvalidJob(f"an engine across {len(place.nodes)} nodes must run in leader mode: set engine.mode: auto")
     if "SLURM_JOB_ID" not in environment:
         return Command(_host_list(place, mpi, argv, environment), environment)
+    environment |= srun_settings()
     return Command(_slurm_step(place, mpi, argv, environment), environment)
 
 

@@ -126,6 +126,26 @@ def _is_one_host() -> bool:
     return size is None or os.environ.get("SLURM_STEP_NUM_NODES") == "1"
 
 
+def srun_settings() -> dict[str, str]:
+    """For the MPICH wheel between nodes. With UCX it pads its address with 4 KiB of whatever was on the heap, which
+    now and then overflows a line of srun's PMI server and hangs the start. Its other transport has short addresses.
+    """
+    is_wheel = Path(sys.prefix, "lib/mpich/libfabric.so.1").exists() and LIBRARY_VARIABLE not in os.environ
+    return {"MPIR_CVAR_CH4_NETMOD": "ofi"} if is_wheel else {}
+
+
+def _rank_settings() -> dict[str, str]:
+    settings = dict(ONE_HOST_SETTINGS) if _is_one_host() else {}
+    if "PMI_FD" in os.environ:
+        is_srun = "MPI_LOCALNRANKS" not in os.environ and "SLURM_STEP_NUM_NODES" in os.environ
+        if is_srun and not _is_one_host() and srun_settings():
+            settings = srun_settings() | {"FI_PROVIDER": "tcp"}
+    elif "PMIX_RANK" in os.environ:  # a launcher that the MPICH wheel cannot talk to
+        choices = (f"{sys.prefix}/lib/{OPEN_MPI_LIBRARY}", OPEN_MPI_LIBRARY, "libmpi.so.12")
+        settings[LIBRARY_VARIABLE] = os.pathsep.join(choices)
+    return settings
+
+
 def join_world() -> "MPI.Intracomm":
     """Initialise MPI with the library that fits the launcher, and refuse a world that is not the launcher's."""
     size = launcher_size() or 1
@@ -133,12 +153,8 @@ def join_world() -> "MPI.Intracomm":
         raise _mismatch(size, "srun was given no MPI plugin")
     if _has_process_manager():
         release_binding()
-    settings = dict(ONE_HOST_SETTINGS) if _is_one_host() else {}
-    if "PMIX_RANK" in os.environ and "PMI_FD" not in os.environ:  # a launcher that the MPICH wheel cannot talk to
-        choices = (f"{sys.prefix}/lib/{OPEN_MPI_LIBRARY}", OPEN_MPI_LIBRARY, "libmpi.so.12")
-        settings[LIBRARY_VARIABLE] = os.pathsep.join(choices)
     try:
-        with _defaults(settings):
+        with _defaults(_rank_settings()):
             from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise _no_library(None, str(error).rpartition("\n")[2]) from error

@@ -14,17 +14,16 @@ from tokenmill.cluster.placement import Placement, place_replicas
 from tokenmill.cluster.slurm import ACTIVE_STATES, job_state, queue_script
 from tokenmill.data.dataset import open_dataset
 from tokenmill.data.prepare import check_model_fits
-from tokenmill.data.results import result_schema
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend, make_setup
 from tokenmill.executors.protocol import Setup
 from tokenmill.job.io import is_url
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
+from tokenmill.loop.options import RunOptions
+from tokenmill.loop.preflight import preflight
 from tokenmill.model.files import ModelFiles, locate_model
-from tokenmill.store.fingerprint import job_fingerprint
-from tokenmill.store.folder import OutputFolder
-from tokenmill.store.manifest import check_output, recorded_backend
+from tokenmill.store.manifest import check_output
 from tokenmill.store.redact import redact
 from tokenmill.store.staging import explain_write_error
 
@@ -34,15 +33,17 @@ log = logging.getLogger(__name__)
 def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retry_errors: bool = False) -> Submission:
     """Make every check that needs no GPU. This writes nothing, but fetches the model: in a dry run, without weights."""
     _refuse_secrets(job)
-    out = OutputFolder(job.output.path)
-    if job.engine.backend == "auto" and not overwrite and (backend := recorded_backend(out)):
-        job = job.model_copy(update={"engine": job.engine.model_copy(update={"backend": backend})})
     has_gpu = job.engine.device != "cpu" and job.slurm.gpus_per_node != 0
     setup = make_setup(job, locate_model(job.engine, weights=False), has_gpu=has_gpu)
     allocation, placement = _allocate(job, setup)
     for note in placement.notes:
         log.warning("%s", note)
-    _check_data(job, setup, has_gpu=has_gpu, dry_run=dry_run, overwrite=overwrite)
+    is_ready = _input_is_ready(job, setup.model)  # before the weights, which may take an hour to fetch
+    if not dry_run and is_ready:
+        checked = preflight(job, RunOptions(overwrite=overwrite), allocation.seats(job.engine.device))
+        check_output(job, checked.fingerprint, checked.dataset.num_rows, overwrite=overwrite)
+    elif not dry_run:
+        locate_model(job.engine)
 
     model = setup.model
     if model.hub_commit:
@@ -94,8 +95,7 @@ def _refuse_secrets(job: Job) -> None:
 
 
 def _allocate(job: Job, setup: Setup) -> tuple[Allocation, Placement]:
-    backend = get_backend(setup.engine.backend)
-    world_size = backend.inspect(setup).world_size
+    world_size = get_backend(setup.engine.backend).inspect(setup).world_size
     allocation = Allocation.of(job, world_size)
     try:
         placement = place_replicas(allocation.seats(job.engine.device), world_size, job.replicas)
@@ -103,28 +103,18 @@ def _allocate(job: Job, setup: Setup) -> tuple[Allocation, Placement]:
         raise InvalidJob(
             f"with slurm.nodes: {allocation.nodes} and gpus_per_node: {allocation.gpus}, {error}"
         ) from None
-    if (num_nodes := max(len(place.nodes) for place in placement.places if place)) > 1:
-        backend.inspect(setup.model_copy(update={"num_nodes": num_nodes}))
     return allocation, placement
 
 
-def _check_data(job: Job, setup: Setup, *, has_gpu: bool, dry_run: bool, overwrite: bool) -> None:
-    """The weights are fetched only once the input has been found sound."""
+def _input_is_ready(job: Job, model: ModelFiles) -> bool:
     try:
-        dataset = open_dataset(job)
-        check_model_fits(job, dataset.layout, setup.model)
+        check_model_fits(job, open_dataset(job).layout, model)
     except InvalidJob as error:
         if not job.slurm.dependency:
             raise
         log.warning("the input is not ready, which is fine if the jobs that this one waits for write it: %s", error)
-        dataset = None
-    if dry_run:
-        return
-    locate_model(job.engine)
-    if dataset:
-        schema = result_schema(job, dataset.layout)
-        fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=has_gpu)
-        check_output(job, fingerprint, dataset.num_rows, overwrite=overwrite)
+        return False
+    return True
 
 
 def _input_folders(job: Job) -> list[Path]:

@@ -1,0 +1,64 @@
+"""The package as users install it, run from outside the checkout with no environment activated."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.jobs import read_stats, write_job
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*argv, **options):
+    result = subprocess.run(argv, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def make_environment(folder):
+    venv.create(folder)
+    return folder / "bin/python"
+
+
+def install(python, *arguments):
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", *arguments)
+
+
+def assert_runs_a_job(python, folder, model):
+    job = write_job(folder, 12, engine={"model": model, "device": "cpu"}, replicas=2)
+    bare = {"cwd": folder, "env": {"PATH": "/usr/bin:/bin", "HOME": os.environ["HOME"]}}
+    source = run(python, "-c", "import tokenmill; print(tokenmill.__file__)", **bare)
+    assert Path(source).is_relative_to(python.parents[1])
+    run(python.with_name("tokenmill"), "run", job, **bare)
+    stats = read_stats(folder / "out")
+    assert (stats["rows"], stats["error_rows"], len(stats["attempts"][0]["replicas"])) == (12, 0, 2)
+    assert (folder / "out/report.html").exists()
+    assert "--mpi=pmi2" in run(python.with_name("tokenmill"), "submit", job, "--dry-run", **bare)
+
+
+def test_a_wheel_runs_a_job(tmp_path, tiny_model):
+    """It borrows its dependencies, apart from MPICH, from the environment of the tests."""
+    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert all(name.startswith("tokenmill") for name in zipfile.ZipFile(wheel).namelist())
+    python = make_environment(tmp_path / "env")
+    install(python, "--no-deps", wheel, "mpich")
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert_runs_a_job(python, tmp_path / "elsewhere", tiny_model)
+
+
+@pytest.mark.slow
+def test_pip_installs_the_local_extra_from_git(tmp_path, tiny_model):
+    """The last commit, with all its dependencies, and with the release of torch that is at hand."""
+    import torch
+
+    python = make_environment(tmp_path / "env")
+    install(python, f"tokenmill[local] @ git+{ROOT.as_uri()}", f"torch=={torch.__version__.partition('+')[0]}")
+    assert_runs_a_job(python, tmp_path / "elsewhere", tiny_model)
