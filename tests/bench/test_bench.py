@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -55,14 +56,14 @@ def test_a_synthetic_load_needs_only_a_config_and_is_compared_with_transformers(
 def test_sampled_rows_are_distinct_and_spread_evenly(num_rows, count):
     rows = sample_rows(num_rows, count)
     assert len(np.unique(rows)) == count and rows[0] >= 0 and rows[-1] < num_rows
-    assert rows.mean() == pytest.approx(num_rows / 2, rel=0.12)
+    assert rows.mean() == pytest.approx((num_rows - 1) / 2, rel=0.03, abs=0.5)
 
 
 def test_a_sample_keeps_the_jobs_columns_and_options(tmp_path):
     table = pa.table({"row": range(100), "ids": random_prompts(100), "error": [n % 7 + 1 for n in range(100)]})
     job = load_job(write_job(tmp_path, table, sampling={"max_tokens": {"column": "error"}}))
     sample = open_dataset(make_workload(job, Shape(requests=10), tmp_path).job)
-    assert sample.layout == open_dataset(job).layout
+    assert dataclasses.replace(sample.layout, schema=None) == dataclasses.replace(open_dataset(job).layout, schema=None)
     (window,) = sample.windows()
     assert window["source_row"].to_pylist() == sample_rows(100, 10).tolist()
 

@@ -20,7 +20,7 @@ def test_an_interrupted_search_resumes_outlives_a_failure_and_writes_a_profile(t
             ECHO | {"fault": "out_of_memory", "fault_times": 1, "folder": str(tmp_path)},
         ]
     }
-    job = write_job(tmp_path, 32, echo=ECHO | {"rows_per_step": 2}, tune={"grid": grid})
+    job = write_job(tmp_path, 32, echo=ECHO | {"rows_per_step": 8}, tune={"grid": grid})
     first = start_tokenmill("tune", job)
     wait_until(lambda: read_trials(tmp_path))
     first.send_signal(signal.SIGINT)

@@ -129,7 +129,7 @@ def sample_rows(num_rows: int, count: int) -> NDArray[np.int64]:
     num_runs = min(_NUM_RUNS, count)
     index = np.arange(count)
     run = index * num_runs // count
-    return index + (2 * run + 1) * (num_rows - count) // (2 * num_runs)
+    return index + (2 * run + 1) * (num_rows - count + 1) // (2 * num_runs)
 
 
 def _write_sample(dataset: Dataset, count: int, folder: Path) -> None:
