@@ -44,6 +44,11 @@ def test_histograms_add_up_and_find_quantiles_within_a_percent():
         assert total.quantile(share) == pytest.approx(np.quantile(values, share, method="inverted_cdf"), rel=0.01)
 
 
+def test_answers_that_pile_up_at_a_limit_stay_in_its_bin():
+    lengths = Histogram.of([0, 0, 7, 64, 64, 64])
+    assert (lengths.bins(4, 17), lengths.quantile(0.9)) == ([2, 1, *[0] * 14, 3], 64)
+
+
 def test_counts_agree_with_the_parts_over_attempts(tmp_path):
     store.run(tmp_path, 60, n=2, errors={4, 9}, stop_after=25)
     _, stats = store.run(tmp_path, 60, n=2, errors={4, 9})

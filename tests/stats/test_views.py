@@ -3,7 +3,9 @@
 import json
 from html.parser import HTMLParser
 
+import pyarrow as pa
 import pytest
+import tokenizers
 
 from support import store
 from support.jobs import tokenmill
@@ -73,6 +75,19 @@ def test_text_from_the_data_stays_text(tmp_path):
     assert page.tags.isdisjoint({"script", "link", "img"}) and page.attributes.isdisjoint({"src", "href"})
     assert "\x1b" not in summary and "alert(1)</script>\\x1b[2J" in summary
     assert "2 of 3, 1 error" in summary and str(attempt.out.data) in summary
+
+
+def test_token_ids_are_shown_as_text_without_what_the_prompts_share(tmp_path):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    prompts = [list(f"Be brief.\n{question}\nassistant\n".encode()) for question in ("Why?", "Who?")]
+    table = store.results([0, 1]).set_column(8, "question", [prompts])
+    table = table.set_column(2, "output_ids", pa.array([list(b"So."), list(b"Me.")], table["output_ids"].type))
+    with store.attempt_on(tmp_path / "out", 2, tokenizer_folder=tmp_path) as attempt:
+        store.commit(store.writer_for(attempt, schema=table.schema), table)
+        summary = summarize(attempt.out, finish_attempt(attempt))
+    assert summary.startswith("Row 0: Why?\n  -> So.\n\nRow 1: Who?\n  -> Me.\n")
 
 
 @pytest.mark.parametrize(("stop_after", "errors"), [(0, ()), (None, range(5))], ids=["no rows", "only errors"])

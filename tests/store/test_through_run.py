@@ -59,6 +59,7 @@ def test_stats_agree_with_the_parts_after_a_kill(tmp_path):
     replicas = [replica for attempt in stats["attempts"] for replica in attempt["replicas"]]
     for name in ("prompt_tokens", "output_tokens"):
         assert stats[name] == sum(line[f"num_{name}"] for line in lines) == sum(each[name] for each in replicas)
+    assert stats["attempts"][1]["repeated_rows"] == 0
     assert stats["output_tokens"] / stats["wall_seconds"] < stats["output_tokens_per_second"] < 2 * 16 / 0.05
 
 

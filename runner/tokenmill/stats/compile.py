@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import Any
 
-import numpy as np
-
 from tokenmill.stats.history import AttemptHistory, read_history, seconds_between
 from tokenmill.stats.recorder import Gauge, ReplicaRecord
 from tokenmill.stats.timeline import timeline
@@ -23,8 +21,8 @@ _NUM_BINS = 20
 
 def compile_stats(out: OutputFolder, manifest: Manifest, survey: Survey) -> Stats:
     history = read_history(out, survey)
-    running = out.attempt_numbers()[-1] if live_owner(out) else None
-    attempts = [_attempt_stats(attempt, is_running=attempt.number == running) for attempt in history]
+    live = out.attempt_numbers()[-1] if live_owner(out) else None
+    attempts = [_attempt_stats(attempt, is_live=attempt.number == live) for attempt in history]
     timed = [attempt for attempt in attempts if attempt["generation_seconds"]]
     on_gpus = [attempt for attempt in timed if attempt["gpus"]]
     replicas = [replica for attempt in history for replica in attempt.replicas]
@@ -66,8 +64,9 @@ def compile_stats(out: OutputFolder, manifest: Manifest, survey: Survey) -> Stat
     }
 
 
-def _attempt_stats(attempt: AttemptHistory, is_running: bool) -> Stats:
+def _attempt_stats(attempt: AttemptHistory, is_live: bool) -> Stats:
     record = attempt.record
+    is_running = is_live and not (record and record.outcome)
     replicas = [_replica_stats(replica, attempt, is_running) for replica in attempt.replicas]
     counts = {name: sum(getattr(each, name) for each in attempt.contributions.values()) for name in _COUNTS}
     idle_tails = [each["idle_tail_seconds"] for each in replicas if each["idle_tail_seconds"] is not None]
@@ -144,9 +143,8 @@ def _length_distribution(histogram: Histogram) -> Stats | None:
     if not (figures := _distribution(histogram)):
         return None
     width = int(histogram.most) // _NUM_BINS + 1
-    bins = histogram.count_between(np.arange(_NUM_BINS + 1) * width - 0.5)
     whole = {name: round(value) for name, value in figures.items() if name != "mean"}
-    return figures | whole | {"bin_width": width, "bins": bins}
+    return figures | whole | {"bin_width": width, "bins": histogram.bins(width, _NUM_BINS)}
 
 
 def _sum(entries: Iterable[Stats], name: str) -> float | None:

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ _MOST_CHARACTERS = 1200
 @dataclass(frozen=True)
 class Example:
     row: int
-    prompt: str | None
+    prompt: str
+    """Empty if it was not carried over."""
     answer: str
     finish_reason: str
 
@@ -39,16 +41,29 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
             is_shown = pc.and_(pc.equal(table["sample"], 0), pc.not_equal(table["finish_reason"], "error"))
             candidates = pc.indices_nonzero(is_shown)
             lines += table.take(candidates.take(pc.sort_indices(table["row"].take(candidates))[:count])).to_pylist()
-    folder = manifest.tokenizer_folder
+    lines, folder = sorted(lines, key=lambda line: line["row"])[:count], manifest.tokenizer_folder
+    prompts = _without_shared_lines([_as_text(line.get("prompt", ""), folder) for line in lines])
     return [
-        Example(
-            row=line["row"],
-            prompt=_as_text(line["prompt"], folder) if "prompt" in line else None,
-            answer=_as_text(line["answer"], folder),
-            finish_reason=line["finish_reason"],
-        )
-        for line in sorted(lines, key=lambda line: line["row"])[:count]
+        Example(line["row"], _shortened(prompt), _shortened(_as_text(line["answer"], folder)), line["finish_reason"])
+        for line, prompt in zip(lines, prompts, strict=True)
     ]
+
+
+def _without_shared_lines(prompts: list[str]) -> list[str]:
+    """A system prompt, worked examples and a chat template's markers would hide the question."""
+    texts = [prompt.strip().splitlines() for prompt in prompts]
+    head = _num_shared(texts)
+    tail = _num_shared([text[head:][::-1] for text in texts])
+    own = ["\n".join(text[head : len(text) - tail]) for text in texts]
+    return own if all(own) else prompts
+
+
+def _num_shared(texts: list[list[str]]) -> int:
+    return sum(1 for _ in takewhile(lambda lines: len(set(lines)) == 1, zip(*texts, strict=False)))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "..."
 
 
 def _shown_columns(names: list[str], manifest: Manifest) -> dict[str, str]:
@@ -66,8 +81,7 @@ def _as_text(value: Any, tokenizer_folder: Path | None) -> str:
     elif isinstance(value, list) and tokenizer_folder and (tokenizer := _tokenizer(tokenizer_folder)):
         with suppress(TypeError, OverflowError):  # padding can be any number
             value = tokenizer.decode(value, skip_special_tokens=True)
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "..."
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 @cache

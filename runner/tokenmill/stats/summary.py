@@ -15,8 +15,8 @@ def summarize(out: OutputFolder, stats: Stats) -> str:
     """Plain text, not markup."""
     lines = []
     for example in [] if stats["random_weights"] else pick_examples(out, read_manifest(out), _NUM_EXAMPLES):
-        lines.append(f"Row {example.row}" + (f": {printable(example.prompt, _WIDTH)}" if example.prompt else ""))
-        lines += [f"  -> {printable(example.answer.strip(), _WIDTH)}", ""]
+        lines.append(f"Row {example.row}" + (f": {_one_line(example.prompt)}" if example.prompt else ""))
+        lines += [f"  -> {_one_line(example.answer)}", ""]
     reused = f" ({number(stats['reused_tokens'])} reused)" if stats["reused_tokens"] else ""
     figures = {
         "Rows": f"{number(stats['rows'])} of {number(stats['total_rows'])}, {counted(stats['error_rows'], 'error')}",
@@ -30,6 +30,10 @@ def summarize(out: OutputFolder, stats: Stats) -> str:
     if notes := list(about_results(stats)):
         lines += ["", *(printable(note, 2 * _WIDTH) for note in notes)]
     return "\n".join(lines)
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()), _WIDTH)
 
 
 def _time_taken(stats: Stats) -> str:

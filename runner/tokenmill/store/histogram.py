@@ -1,7 +1,7 @@
 """A distribution that adds up, in a size that does not depend on how much it has seen."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
 _GROWTH = 1.02
@@ -57,8 +57,8 @@ class Histogram(BaseModel):
             return self.most  # values pile up at a limit such as max_tokens
         return _GROWTH ** (self.first_bucket + index) if index else self.least
 
-    def count_between(self, edges: NDArray[np.float64]) -> list[int]:
-        """The values in a bucket are taken to be spread evenly over it."""
-        bounds = _GROWTH ** (self.first_bucket - 0.5 + np.arange(len(self.buckets) + 1))
-        below = np.interp(edges, np.clip(bounds, self.least, self.most), np.cumsum([0, *self.buckets]))
-        return [int(count) for count in np.diff(np.rint(below))]
+    def bins(self, width: int, count: int) -> list[int]:
+        """Equal bins from 0, for whole numbers. Those in one bucket are taken to be equally common."""
+        starts = np.ceil(_GROWTH ** (self.first_bucket - 0.5 + np.arange(1, len(self.buckets))))
+        bounds, totals = [self.least, *starts, self.most + 1], np.cumsum([0, *self.buckets])
+        return [int(each) for each in np.diff(np.rint(np.interp(np.arange(count + 1) * width, bounds, totals)))]
