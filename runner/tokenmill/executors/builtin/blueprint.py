@@ -84,11 +84,11 @@ def _check_sampling(setup: Setup, limits: Limits) -> None:
 
 def _check_constraint(setup: Setup) -> None:
     _require("llguidance", "constrained output")
-    from tokenmill.executors.builtin.decoding.grammars import check_constraint
+    from tokenmill.executors.builtin.decoding.grammars import grammar_of
 
     if not setup.model.eos_ids:
         raise InvalidJob("a constrained answer ends with EOS, and the model names none: set engine.eos_ids")
     try:
-        check_constraint(setup.sampling)
+        grammar_of(setup.sampling)
     except ValueError as error:
         raise InvalidJob(f"sampling.{error}") from None

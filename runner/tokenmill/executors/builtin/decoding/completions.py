@@ -30,9 +30,10 @@ def completion_lines(row: Row) -> list[dict[str, Any]]:
     return lines
 
 
-def _split(scores: Floats) -> dict[str, list[Any]]:
+def _split(scores: Floats) -> dict[str, Any]:
+    """Arrow copies arrays much faster than lists of Python's numbers."""
     top_ids, top_logprobs = np.split(scores[:, 1:], 2, axis=1)
-    columns = {"logprobs": scores[:, 0].tolist()}
+    columns: dict[str, Any] = {"logprobs": scores[:, 0]}
     if top_ids.shape[1]:
-        columns |= {"top_ids": top_ids.astype(np.int32).tolist(), "top_logprobs": top_logprobs.tolist()}
+        columns |= {"top_ids": list(top_ids.astype(np.int32)), "top_logprobs": list(top_logprobs)}
     return columns

@@ -1,14 +1,16 @@
 """Follows each row from request to completion."""
 
+import math
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tokenmill.executors.batches import Request, error_completion, splitmix64
-from tokenmill.executors.builtin.decoding.beams import advance_beams, num_candidates
+from tokenmill.executors.batches import Request, error_completion
+from tokenmill.executors.builtin.decoding.beams import advance_beams
 from tokenmill.executors.builtin.decoding.completions import completion_lines
 from tokenmill.executors.builtin.decoding.draws import Drawn, Draws, Floats, PromptLines
+from tokenmill.executors.builtin.decoding.planner import DrawPlanner
 from tokenmill.executors.builtin.decoding.stops import Stops
 from tokenmill.executors.builtin.scheduling.rows import Row
 from tokenmill.executors.builtin.scheduling.scheduler import Prefill, Scheduler
@@ -19,7 +21,6 @@ from tokenmill.executors.protocol import Setup
 if TYPE_CHECKING:
     from tokenmill.executors.builtin.decoding.grammars import Grammars
 
-_NO_PENALTIES = (1, 0, 0)
 _NO_TOKEN = (
     "no token could be chosen: the logits are not finite (try engine.dtype: bfloat16 or float32), "
     "or min_tokens and the constraint rule out every token"
@@ -41,6 +42,8 @@ class Decoder:
             from tokenmill.executors.builtin.decoding import grammars
 
             self._grammars = grammars.Grammars(setup.model, vocab_size)
+        self._planner = DrawPlanner(self._slots, self._stops, self._grammars)
+        self._next_expiry = math.inf  # no row can time out sooner
 
     def add(self, request: Request) -> None:
         row = Row(request)
@@ -48,15 +51,17 @@ class Decoder:
             message = "its beams do not fit in the engine together: lower beam_width or max_tokens"
             self.lines.append(error_completion(request.row, "exceeds_kv_cache", message))
             return
-        if self._grammars is not None and request.sampling.is_constrained:
+        if self._grammars is not None:
             try:
-                for sequence in row.sequences:
-                    sequence.matcher = self._grammars.matcher(request.sampling)
+                for sequence, matcher in zip(row.sequences, self._grammars.matchers(request.sampling), strict=False):
+                    sequence.matcher = matcher
             except ValueError as error:
-                self.lines.append(error_completion(request.row, "invalid_option", f"the constraint: {error}"))
+                self.lines.append(error_completion(request.row, "invalid_option", str(error)))
                 return
         if request.sampling is not self._setup.sampling:
             self._stops.expect(request.sampling)
+        if request.sampling.timeout_seconds is not None:
+            self._next_expiry = min(self._next_expiry, time.monotonic() + request.sampling.timeout_seconds)
         self.rows[request.row] = row
         self._scheduler.add(row)
 
@@ -65,41 +70,23 @@ class Decoder:
         self.lines = [line for line in self.lines if line["row"] not in numbers]
 
     def expire(self) -> None:
-        now = time.monotonic()
-        for row in list(self.rows.values()):
-            limit = row.request.sampling.timeout_seconds
-            if limit is not None and row.started_at is not None and now - row.started_at > limit:
-                self._fail(row, "timeout", f"not finished after {limit:g} seconds")
+        if (now := time.monotonic()) < self._next_expiry:
+            return
+        limits = {row: limit for row in self.rows.values() if (limit := row.request.sampling.timeout_seconds)}
+        expiries = {row: (row.started_at or now) + limit for row, limit in limits.items()}
+        late = [row for row, expiry in expiries.items() if expiry < now]
+        self._fail({row: f"not finished after {limits[row]:g} seconds" for row in late}, "timeout")
+        self._next_expiry = min((expiry for expiry in expiries.values() if expiry >= now), default=math.inf)
 
     def plan_draws(self, readout: Readout) -> tuple[Draws, Indices]:
         """Call it once the step before has been recorded. Also returns the tickets, which `record_draws` needs."""
         is_live = self._slots.ticket[readout.slots] == readout.tickets
-        slots, state = readout.slots[is_live], self._slots
-        options, num_generated = state.options[slots], state.num_generated[slots]
-        extras: dict[str, Any] = {}
-        if (options["penalties"] != _NO_PENALTIES).any():
-            extras["penalties"] = options["penalties"]
-            extras["histories"] = np.stack(
-                [slots, state.num_prompt[slots], state.num_scheduled[slots]], 1, dtype=np.int32
-            )
-        if len(too_short := np.flatnonzero(num_generated < options["min_tokens"])):
-            extras["banned"] = self._banned(slots, too_short)
-        if self._grammars is not None:
-            matchers = [state.sequences[slot].matcher for slot in slots.tolist()]
-            if any(matchers):
-                extras["allowed"] = self._grammars.allowed(matchers)
-        if options["is_beam"].any():
-            searches = self._rows_of(slots[options["is_beam"]])
-            extras["is_beam"] = options["is_beam"]
-            extras["num_candidates"] = max(num_candidates(row.request.sampling, self._stops) for row in searches)
-        keys = splitmix64(state.seed[slots] + num_generated.astype(np.uint64)).view(np.int64)
-        return Draws(readout.lines[is_live], slots, options["filters"], keys, **extras), readout.tickets[is_live]
+        return self._planner.plan(readout.lines[is_live], readout.slots[is_live]), readout.tickets[is_live]
 
     def record_draws(self, slots: Indices, tickets: Indices, drawn: Drawn) -> None:
         state = self._slots
         is_failed = (state.ticket[slots] == tickets) & (drawn.tokens[:, 0] < 0)
-        for row in self._rows_of(slots[is_failed]):
-            self._fail(row, "no_token", _NO_TOKEN)
+        self._fail(dict.fromkeys(self._rows_of(slots[is_failed]), _NO_TOKEN), "no_token")
         is_live = state.ticket[slots] == tickets  # the others were preempted, cancelled or found finished
         for row in self._rows_of(slots[is_live & (state.num_generated[slots] == 0)]):
             row.first_token_at = row.first_token_at or time.monotonic()
@@ -129,7 +116,7 @@ class Decoder:
             place[:], scores = scores[: len(place)], scores[len(place) :]
 
     def _record_samples(self, slots: Indices, drawn: Drawn) -> None:
-        state, sampling = self._slots, self._setup.sampling
+        state = self._slots
         only_scores = state.max_tokens[slots] == 0
         for slot in slots[only_scores].tolist():
             self._finish(slot, "length")
@@ -138,41 +125,41 @@ class Decoder:
         state.add_token(slots, tokens)
 
         if drawn.logprobs.shape[1]:
-            for slot, scores in zip(slots.tolist(), np.hstack([drawn.logprobs[:, :1], drawn.top]), strict=True):
-                state.sequences[slot].scores += scores.data
+            scores = np.ascontiguousarray(np.hstack([drawn.logprobs[:, :1], drawn.top]))
+            for slot, packed in zip(slots.tolist(), scores.view(f"V{4 * scores.shape[1]}")[:, 0].tolist(), strict=True):
+                state.sequences[slot].scores += packed
         if self._setup.streaming:
             for slot, token in zip(slots.tolist(), tokens.tolist(), strict=True):
                 sequence = state.sequences[slot]
                 self.lines.append({"row": sequence.row.request.row, "sample": sequence.sample, "output_ids": [token]})
-        is_live = np.ones(len(slots), np.bool_)
-        if sampling.is_constrained:
-            tickets = state.ticket[slots]
+        if self._grammars is not None:
             self._advance_matchers(slots, tokens.tolist())
-            is_live = state.ticket[slots] == tickets
 
-        is_full = state.num_generated[slots] >= state.max_tokens[slots]
-        may_stop = self._stops.may_stop[tokens]
-        for entry in np.flatnonzero(is_live & (is_full | may_stop)).tolist():
+        is_full, may_stop = state.num_generated[slots] >= state.max_tokens[slots], self._stops.may_stop[tokens]
+        for entry in np.flatnonzero((state.ticket[slots] > 0) & (is_full | may_stop)).tolist():
             slot = int(slots[entry])
-            if may_stop[entry] and self._stops.ends(state.sequences[slot].row.request.sampling, state.generated(slot)):
+            sequence = state.sequences[slot]
+            if may_stop[entry] and self._stops.ends(sequence.row.request.sampling, state.generated(slot)):
                 self._finish(slot, "stop")
-            elif is_full[entry]:
-                self._finish(slot, "length")
+            elif is_full[entry]:  # an answer that its constraint lets go no further was not cut off
+                self._finish(slot, "stop" if sequence.matcher and sequence.matcher.is_stopped() else "length")
 
     def _advance_matchers(self, slots: Indices, tokens: list[int]) -> None:
-        sequences = [self._slots.sequences[slot] for slot in slots.tolist()]
-        for sequence, token in zip(sequences, tokens, strict=True):
-            if sequence.matcher and sequence.slot is not None and not sequence.matcher.consume_token(token):
-                self._fail(sequence.row, "constraint_failed", sequence.matcher.get_error())
+        faults = {}
+        for slot, token in zip(slots.tolist(), tokens, strict=True):
+            sequence = self._slots.sequences[slot]
+            if sequence.matcher and not sequence.matcher.consume_token(token):
+                faults[sequence.row] = sequence.matcher.get_error().partition("\n")[0]
+        self._fail(faults, "constraint_failed")
 
     def _record_beams(self, row: Row, drawn: Drawn) -> None:
         if advance_beams(row, drawn, self._slots, self._stops):
             return
         if len(row.finished) < row.request.sampling.num_samples:
-            self._fail(row, "too_few_beams", f"only {len(row.finished)} different answers are possible")
+            self._fail({row: f"only {len(row.finished)} different answers are possible"}, "too_few_beams")
             return
         for beam in row.sequences:
-            self._scheduler.finish(beam.slot)
+            self._scheduler.finish(cast(int, beam.slot))
         self._complete(row)
 
     def _finish(self, slot: int, reason: str) -> None:
@@ -186,19 +173,10 @@ class Decoder:
         self.lines += completion_lines(self.rows.pop(row.request.row))
         row.sequences, row.finished = [], []  # they point back at the row, and would wait for the cycle collector
 
-    def _fail(self, row: Row, code: str, message: str) -> None:
-        self._scheduler.drop({self.rows.pop(row.request.row)})
-        self.lines.append(error_completion(row.request.row, code, message))
-
-    def _banned(self, slots: Indices, entries: Indices) -> Indices:
-        """The stop ids of these entries. Most rows share their options, so each set is looked up once."""
-        samplings = [self._slots.sequences[slot].row.request.sampling for slot in slots[entries].tolist()]
-        stop_ids = {id(sampling): sampling for sampling in samplings}
-        lists = {key: self._stops.stop_ids(sampling) for key, sampling in stop_ids.items()}
-        banned = np.full((len(slots), max(1, *map(len, lists.values()))), -1)
-        padded = {key: ids + [-1] * (banned.shape[1] - len(ids)) for key, ids in lists.items()}
-        banned[entries] = [padded[id(sampling)] for sampling in samplings]
-        return banned
+    def _fail(self, messages: dict[Row, str], code: str) -> None:
+        if messages:  # dropping rows walks the whole queue
+            self._scheduler.drop({self.rows.pop(row.request.row) for row in messages})
+            self.lines += [error_completion(row.request.row, code, message) for row, message in messages.items()]
 
     def _rows_of(self, slots: Indices) -> list[Row]:
         return list(dict.fromkeys(self._slots.sequences[slot].row for slot in slots.tolist()))

@@ -17,20 +17,24 @@ from tokenmill.model.tokenizer import load_tokenizer
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def check_constraint(sampling: Sampling) -> None:
-    """Raises `ValueError`, whose message starts with the option at fault."""
+def grammar_of(sampling: Sampling) -> str | None:
+    """None for a row with no constraint. A `ValueError`'s message starts with the option at fault."""
+    if not sampling.is_constrained:
+        return None
     if stops := [option for option in ("stop", "stop_ids", "stop_sequences") if getattr(sampling, option)]:
         raise ValueError(f"{stops[0]}: remove it, as it could end an answer before that meets its constraint")
-    if sampling.json_schema or sampling.regex or sampling.choices:
-        _compile(sampling.json_schema, sampling.regex, sampling.choices)
+    if sampling.ignore_eos:
+        raise ValueError("ignore_eos: remove it, as a constrained answer ends with EOS")
+    constraints = (sampling.json_schema, sampling.regex, sampling.choices)
+    return _compile(*constraints) if any(constraints) else None  # the job may only name a column for it
 
 
 @functools.lru_cache(256)
 def _compile(json_schema: str | None, regex: str | None, choices: tuple[str, ...] | None) -> str:
     if json_schema is not None:
         option, grammar = "json_schema", LLMatcher.grammar_from_json_schema(json_schema, defaults=_JSON_LAYOUT)
-    elif regex is not None:
-        option, grammar = "regex", LLMatcher.grammar_from_regex(regex)
+    elif regex is not None:  # \d is to mean 0 to 9, not the digits of every script
+        option, grammar = "regex", LLMatcher.grammar_from_lark(f"start: /{llguidance.regex_to_lark(regex, 'd')}/")
     else:
         options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices or ())
         option, grammar = "choices", LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
@@ -47,9 +51,10 @@ class Grammars:
         self._threads = llguidance.LLExecutor()
         self._fresh_matcher = functools.lru_cache(256)(lambda grammar: LLMatcher(self._tokenizer, grammar, log_level=0))
 
-    def matcher(self, sampling: Sampling) -> LLMatcher:
-        check_constraint(sampling)
-        return self._fresh_matcher(_compile(sampling.json_schema, sampling.regex, sampling.choices)).deep_copy()
+    def matchers(self, sampling: Sampling) -> list[LLMatcher]:
+        """One for each sample, or none. Raises `ValueError`, as `grammar_of` does."""
+        grammar = grammar_of(sampling)
+        return [self._fresh_matcher(grammar).deep_copy() for _ in range(sampling.num_samples)] if grammar else []
 
     def allowed(self, matchers: list[LLMatcher | None]) -> NDArray[np.uint8]:
         """For each matcher, a bit for each token that may come next."""

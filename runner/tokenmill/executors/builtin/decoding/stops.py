@@ -18,21 +18,22 @@ class Stops:
     def __init__(self, model: ModelFiles, vocab_size: int) -> None:
         self.may_stop = np.zeros(vocab_size, np.bool_)
         self._model = model
-        self._last_characters: set[str] = set()
+        self._endings: set[str] = set()
 
     def expect(self, sampling: Sampling) -> None:
         last_ids = [*self.stop_ids(sampling), *(sequence[-1] for sequence in sampling.stop_sequences)]
         self.may_stop[[token for token in last_ids if token < len(self.may_stop)]] = True
-        for character in {string[-1] for string in sampling.stop} - self._last_characters:
-            self._last_characters.add(character)
-            may_span_tokens = not character.isascii()
+        # Two characters rule out most tokens, and rows with strings of their own still have few different pairs.
+        for ending in {string[-2:] for string in sampling.stop} - self._endings:
+            self._endings.add(ending)
+            last, may_be_broken = ending[-1], not ending.isascii()
             self.may_stop |= [
-                character in text or (may_span_tokens and _BROKEN_CHARACTER in text) for text in self._token_texts
+                ending in text or text[:1] == last or (may_be_broken and _BROKEN_CHARACTER in text)
+                for text in self._token_texts
             ]
 
     def stop_ids(self, sampling: Sampling) -> list[int]:
-        ignores_eos = sampling.ignore_eos and not sampling.is_constrained  # a grammar can end in no other way
-        ids = sampling.stop_ids if ignores_eos else self._model.eos_ids + sampling.stop_ids
+        ids = sampling.stop_ids if sampling.ignore_eos else self._model.eos_ids + sampling.stop_ids
         return [token for token in ids if token < len(self.may_stop)]
 
     def ends(self, sampling: Sampling, tokens: Ints) -> bool:
@@ -50,5 +51,8 @@ class Stops:
 
     @cached_property
     def _token_texts(self) -> list[str]:
-        # Each twice over, to keep a leading space.
-        return load_tokenizer(self._model).decode([[token, token] for token in range(len(self.may_stop))])
+        """Each decoded behind a letter, since a text's first token may lose its leading space."""
+        tokenizer = load_tokenizer(self._model)
+        letter = tokenizer.backend.encode("a", add_special_tokens=False).ids
+        alone, *texts = tokenizer.decode([letter, *([*letter, token] for token in range(len(self.may_stop)))])
+        return [text[len(alone) :] for text in texts]

@@ -19,6 +19,7 @@ from tokenmill.executors.builtin.kernels.operands import Batch, LayerCache, Scor
 from tokenmill.executors.builtin.models.model import Shape
 
 _ATTENTION = "tokenmill"
+_POSITIONS = ("position_ids", "cache_position")
 
 Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 """From a layer's queries, keys and values, each [token, head, dim], to what it attends to."""
@@ -26,11 +27,12 @@ Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 class Adapted:
     def __init__(self, network: Any) -> None:
-        self._body, self._head = network.base_model, network
+        body_name = "model" if hasattr(network, "model") else network.base_model_prefix
+        self._body, self._head = getattr(network, body_name), network
         self._device, self._kernels = network.device, kernels_for(network.device)
         self.shape = self._measure(network.get_output_embeddings().out_features, network.dtype)
         # What is left of the network is its head, with whatever scaling or capping it does to logits.
-        setattr(network, network.base_model_prefix, _Bypass())
+        setattr(network, body_name, _Bypass())
 
     def layer_caches(self, pages: Tensor) -> list[LayerCache]:
         return [LayerCache(keys, values) for keys, values in pages]
@@ -117,11 +119,7 @@ def _attention(
     """As `AttentionInterface` calls it, with [1, head, token, dim] tensors."""
     if "paged_attention" not in others:
         raise _cannot_run(module, "its layers do not pass arguments on to their attention")
-    extras = [
-        name
-        for name, extra in others.items()
-        if isinstance(extra, Tensor) and "position_ids" != name != "cache_position"
-    ]
+    extras = [name for name, extra in others.items() if isinstance(extra, Tensor) and name not in _POSITIONS]
     if attention_mask is not None or extras or not getattr(module, "is_causal", True):
         raise _cannot_run(module, f"its attention needs {extras[0] if extras else 'a mask of its own'}")
     scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else scaling, sliding_window or 0, softcap or 0.0)

@@ -7,8 +7,12 @@ from tokenmill.errors import InvalidJob
 Config = dict[str, Any]
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-# A list, and not a rule, since a model can mix tokens in ways that no config shows. The tests hold each to transformers.
-OTHER_TYPES = ("gpt2", "gemma", "gemma2", "gemma3", "gemma3_text", "phi", "phi3", "mixtral", "qwen3_moe")
+# A list and not a rule, since a model can mix tokens in ways that no config shows. A test holds each to transformers.
+OTHER_TYPES = (
+    "apertus", "arcee", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3", "gemma3_text", "glm",
+    "glm4", "glm4_moe", "gpt2", "gpt_bigcode", "gpt_neox", "granite", "helium", "ministral", "mixtral", "olmo", "olmo2",
+    "olmo3", "phi", "phi3", "qwen3_moe", "seed_oss", "starcoder2",
+)  # fmt: skip
 
 _RECURRENT = "recurrent or linear-attention layers"
 _OBSTACLE_OF_KEY = {

@@ -1,0 +1,52 @@
+"""Gathers, from the sequences' options and progress, what the device needs to draw their next tokens."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tokenmill.executors.batches import splitmix64
+from tokenmill.executors.builtin.decoding.beams import num_candidates
+from tokenmill.executors.builtin.decoding.draws import Draws
+from tokenmill.executors.builtin.decoding.stops import Stops
+from tokenmill.executors.builtin.scheduling.slots import Indices, Slots
+
+if TYPE_CHECKING:
+    from tokenmill.executors.builtin.decoding.grammars import Grammars
+
+_NO_PENALTIES = (1, 0, 0)
+
+
+class DrawPlanner:
+    def __init__(self, state: Slots, stops: Stops, grammars: "Grammars | None") -> None:
+        self._state, self._stops, self._grammars = state, stops, grammars
+        # By slot, so that a sequence's options are looked up once and not at every step.
+        self._tickets = np.zeros_like(state.ticket)
+        self._stop_ids = np.full((len(state.ticket), 1), -1)
+        self._num_candidates = np.ones_like(state.ticket)
+
+    def plan(self, lines: Indices, slots: Indices) -> Draws:
+        state, extras = self._state, dict[str, Any]()
+        options, num_generated = state.options[slots], state.num_generated[slots]
+        is_too_short, is_beam = num_generated < options["min_tokens"], options["is_beam"]
+        self._look_up(slots[is_too_short | is_beam])
+        if (options["penalties"] != _NO_PENALTIES).any():
+            histories = np.stack([slots, state.num_prompt[slots], state.num_scheduled[slots]], 1, dtype=np.int32)
+            extras |= {"penalties": options["penalties"], "histories": histories}
+        if is_too_short.any():
+            extras["banned"] = np.where(is_too_short[:, None], self._stop_ids[slots], -1)
+        if is_beam.any():
+            extras |= {"is_beam": is_beam, "num_candidates": int(self._num_candidates[slots[is_beam]].max())}
+        if self._grammars is not None and any(matchers := [state.sequences[slot].matcher for slot in slots.tolist()]):
+            extras["allowed"] = self._grammars.allowed(matchers)
+        keys = splitmix64(state.seed[slots] + num_generated.astype(np.uint64)).view(np.int64)
+        return Draws(lines, slots, options["filters"], keys, **extras)
+
+    def _look_up(self, slots: Indices) -> None:
+        for slot in slots[self._tickets[slots] != self._state.ticket[slots]].tolist():
+            sampling = self._state.sequences[slot].row.request.sampling
+            ids = self._stops.stop_ids(sampling)
+            if (missing := len(ids) - self._stop_ids.shape[1]) > 0:
+                self._stop_ids = np.pad(self._stop_ids, ((0, 0), (0, missing)), constant_values=-1)
+            self._stop_ids[slot] = ids + [-1] * -missing
+            self._num_candidates[slot] = num_candidates(sampling, self._stops)
+        self._tickets[slots] = self._state.ticket[slots]

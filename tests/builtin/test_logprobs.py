@@ -1,0 +1,60 @@
+"""Log-probabilities are those of transformers."""
+
+import numpy as np
+import pytest
+
+from support.builtin import complete, random_prompts, reference_logprobs
+from support.models import TINY_VOCAB_SIZE
+
+EVERYTHING = {"logprobs": True, "top_logprobs": 3, "prompt_logprobs": True}
+PROMPTS = [[7], *random_prompts(4, prefix=40)]
+
+
+def assert_scores_match(model, prompts, lines, temperature=1.0):
+    for line in lines:
+        prompt = prompts[line["row"]]
+        tokens = prompt + line["output_ids"]
+        reference = reference_logprobs(model, tokens)[:-1] / temperature
+        reference -= np.logaddexp.reduce(reference, axis=1, keepdims=True)
+        names = ("logprobs", "top_ids", "top_logprobs")
+        assert [(line[f"prompt_{name}"][0], len(line[f"prompt_{name}"])) for name in names] == [(None, len(prompt))] * 3
+        chosen, top_ids, top = (line[f"prompt_{name}"][1:] + line[name] for name in names)
+        assert chosen == pytest.approx(reference[range(len(reference)), tokens[1:]], abs=2e-4)
+        for ids, values, expected in zip(top_ids, top, reference, strict=True):
+            assert values == pytest.approx(np.sort(expected)[:-4:-1], abs=2e-4)
+            assert values == pytest.approx(expected[ids], abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "engine"),
+    [
+        ({"max_tokens": 6}, {}),
+        ({"max_tokens": 6}, {"max_batch_tokens": 13}),
+        ({"max_tokens": 0}, {"max_batch_tokens": 13}),
+        ({"max_tokens": 0}, {"max_batch_size": 1}),
+        ({"max_tokens": 0, "beam_width": 2}, {}),
+        ({"max_tokens": 6, "beam_width": 2}, {"max_batch_tokens": 13}),
+        ({"max_tokens": 6, "n": 3, "temperature": 0.5, "top_k": 5}, {"max_batch_size": 2}),
+        ({"max_tokens": 6, "repetition_penalty": 2.0, "min_tokens": 6, "regex": "[a-z]+"}, {}),
+        ({"max_tokens": 6, "tempered_logprobs": True}, {}),
+    ],
+    ids=str,
+)
+def test_they_are_raw_whatever_chooses_the_tokens(tiny_model, options, engine):
+    lines, _ = complete(tiny_model, PROMPTS, EVERYTHING | options, **engine)
+    assert len(lines) == len(PROMPTS) * options.get("n", options.get("beam_width", 1))
+    assert max(len(line["output_ids"]) for line in lines) == options["max_tokens"]
+    assert_scores_match(tiny_model, PROMPTS, lines)
+
+
+def test_tempered(tiny_model):
+    sampling = {**EVERYTHING, "max_tokens": 6, "temperature": 0.6, "top_k": 4, "n": 2, "tempered_logprobs": True}
+    assert_scores_match(tiny_model, PROMPTS, complete(tiny_model, PROMPTS, sampling)[0], temperature=0.6)
+
+
+def test_preemption_loses_and_doubles_none(tiny_model):
+    # Short answers first teach the scheduler to hope for too much.
+    prompts, options = random_prompts(36, longest=30), [{"stop_ids": list(range(TINY_VOCAB_SIZE))}] * 30 + [None] * 6
+    lines, counters = complete(tiny_model, prompts, {**EVERYTHING, "max_tokens": 60}, options, kv_tokens=192)
+    assert counters["preemptions"] > 0
+    assert_scores_match(tiny_model, prompts, lines[30:])
