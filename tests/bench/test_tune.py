@@ -43,6 +43,7 @@ def test_with_no_time_only_the_jobs_own_settings_are_timed(tmp_path):
     printed = tokenmill("tune", write_job(tmp_path), "--minutes", 0)
     assert [trial["settings"] for trial in read_trials(tmp_path)] == [{}]
     assert "no time to time it again" in printed
+    assert load_job(tmp_path / "job.yaml", [f"extends={tmp_path}/job.tuned.yaml"]) == load_job(tmp_path / "job.yaml")
 
 
 def test_mistakes_cost_no_trial(tmp_path):

@@ -51,6 +51,12 @@ def test_local_ranks_open_no_port_and_keep_no_file(mpich, tmp_path, count):
     assert [(rank["listens_on"], rank["shared_memory"]) for rank in ranks] == [([], [])] * count
 
 
+def test_local_ranks_may_print_anything(tmp_path):
+    command = rank_command(2, ["sh", "-c", "echo é━; sleep 0.2; echo ü >&2"], tmp_path)
+    result = subprocess.run(command.argv, env=command.environment, capture_output=True, encoding="utf-8", check=True)
+    assert (result.stdout, result.stderr) == ("é━\n" * 2, "ü\n" * 2)
+
+
 def test_the_launcher_is_found_without_activation(mpich, monkeypatch):
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
     assert find_mpi.__wrapped__() == mpich

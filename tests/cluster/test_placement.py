@@ -77,6 +77,10 @@ def test_one_gpu_under_two_names_is_used_once():
     assert layout([seat("0"), seat("GPU-aa10")]) == [{"a": "0"}, None]
 
 
+def test_a_node_whose_driver_is_down_stands_aside():
+    assert layout([seat("0", "a", uuids=None), seat("0", "b")]) == [None, {"b": "0"}]
+
+
 def test_unused_gpus_and_surplus_ranks_are_reported():
     notes = place_replicas([seat(None)] * 2, 3, "auto").notes
     assert [note.split(" ", 4)[:4] for note in notes] == [["1", "of", "4", "GPUs"], ["1", "of", "2", "ranks"]]

@@ -90,7 +90,7 @@ def batch_script(submission: Submission) -> str:
     sections = [
         "#!/bin/bash\n" + "".join(f"#SBATCH {_directive(option)}\n" for option in _sbatch_options(submission)),
         _TRAPS,
-        "# slurm.setup\nset -e\n" + "".join(f"{line.rstrip()}\n" for line in setup) + "set +e\n" if setup else "",
+        "# slurm.setup\nset -e\n" + "".join(f"{line.rstrip()}\n" for line in setup) + "set +eu\n" if setup else "",
         "".join(f"export {name}={shlex.quote(value)}\n" for name, value in _environment(submission).items()),
         "".join(f"{name}={_shell_value(value)}\n" for name, value in _variables(submission).items()),
         resources.files(__package__).joinpath("batch_script.sh").read_text(),

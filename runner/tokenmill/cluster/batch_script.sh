@@ -53,7 +53,8 @@ serve_step_requests() {
 
 # Start the ranks, and watch them until they end, freeze, or take too long to drain.
 run_step() {
-    local beat='' latest_beat deadline=$((SECONDS + load_seconds))
+    local beat='' latest_beat
+    local patience=$((load_seconds * 2)) # in turns of the loop, not by the clock, which runs on in a suspended job
     rm -f "$status_file" "$stop_flag" "$heartbeat"
     [[ -e $submission/began ]] || touch "$submission/began"
     [[ $manifest -nt $submission/began ]] && first_options=()
@@ -63,12 +64,13 @@ run_step() {
         [[ -n $terminated ]] && return
         serve_step_requests
         latest_beat=$({ stat --format=%y - <"$heartbeat"; } 2>/dev/null) # opening it sees through NFS's cache
-        [[ $latest_beat != "$beat" ]] && beat=$latest_beat deadline=$((SECONDS + stall_seconds))
+        # Ten seconds' margin: other ranks notice first, and commit before they leave.
+        [[ $latest_beat != "$beat" ]] && beat=$latest_beat patience=$((stall_seconds * 2 + 20))
         if [[ -n $drain_began ]]; then
             touch "$stop_flag"
             ((SECONDS > drain_began + drain_seconds * 3 / 4)) && say "the ranks did not stop in time" && break
         fi
-        ((SECONDS > deadline)) && say "rank 0 is frozen" && break
+        ((patience-- == 0)) && say "rank 0 is frozen" && break
         sleep 0.5
     done
     kill $step 2>/dev/null

@@ -1,5 +1,6 @@
 """The GPUs that this process can see, found without CUDA."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,10 +73,9 @@ def _installed_uuids() -> list[str] | None:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return None
-    try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    except pynvml.NVMLError as error:
-        raise InvalidJob(f"the NVIDIA driver cannot list this node's GPUs ({error}): check nvidia-smi") from error
-    finally:
-        pynvml.nvmlShutdown()
+    uuids = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with contextlib.suppress(pynvml.NVMLError):  # forbidden by a cgroup, or off the bus: CUDA skips it too
+            uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    pynvml.nvmlShutdown()
+    return uuids

@@ -62,8 +62,12 @@ class Mpi:
         """The start of a command that runs `count` processes on this host."""
         # Hydra listens on every interface, even for one host. MPICH's other launcher opens no port.
         forker = self.launcher.with_name("mpiexec.gforker")
-        use_forker = not self.is_open_mpi and not spawns and forker.exists()
-        return [*([str(forker)] if use_forker else self.launch()), "-n", str(count)]
+        if self.is_open_mpi or spawns or not forker.exists():
+            return [*self.launch(), "-n", str(count)]
+        # It dies at the first byte of output that is not ASCII, so the output goes past it, on spare descriptors.
+        keep_output = ["/bin/sh", "-c", 'exec "$@" 8>&1 9>&2', "sh"]
+        restore_output = ["/bin/sh", "-c", 'exec "$@" >&8 2>&9 8>&- 9>&-', "sh"]
+        return [*keep_output, str(forker), "-n", str(count), *restore_output]
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from typing import Literal
 
@@ -72,6 +72,9 @@ def count_ranks(seat: Seat, world_size: int, replicas: Replicas) -> int:
 
 def place_replicas(seats: Sequence[Seat], world_size: int, replicas: Replicas) -> Placement:
     """Give each replica `world_size` GPUs of its own. Without GPUs, every rank can run a replica."""
+    if any(gpu.uuid for seat in seats for gpu in seat.gpus):
+        # A node whose driver is down would fall back to its CPU, and put results of another precision among the rest.
+        seats = [replace(seat, gpus=tuple(gpu for gpu in seat.gpus if gpu.uuid)) for seat in seats]
     gpus_of_node: dict[str, set[str]] = {seat.node: set() for seat in seats}
     for seat in seats:
         gpus_of_node[seat.node].update(gpu.identity for gpu in seat.gpus)
