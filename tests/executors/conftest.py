@@ -7,7 +7,8 @@ from support.tensorrt import RELEASE_1_2, forget_standin, install_standin, write
 def standin(monkeypatch, tmp_path):
     """Call it to install the stand-in, as release 1.2 or as the one named."""
     yield lambda release=RELEASE_1_2: install_standin(monkeypatch, tmp_path / "site", release)
-    forget_standin()
+    if (tmp_path / "site").exists():  # the real library must never be imported twice
+        forget_standin()
 
 
 @pytest.fixture(scope="session")

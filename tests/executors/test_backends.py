@@ -66,9 +66,9 @@ def test_options_about_text_need_a_tokenizer(tiny_engine, sampling):
         ("tensorrt", {"weights": "random"}, "builtin or trtllm"),
     ],
 )
-def test_another_backends_setting_is_refused(tiny_model, backend, setting, remedy):
+def test_another_backends_setting_is_refused(tiny_model, tiny_engine, backend, setting, remedy):
     with pytest.raises(InvalidJob, match=rf"engine\.{next(iter(setting))}: the {backend} backend .*{remedy}"):
-        setup_for(tiny_model, backend=backend, **setting)
+        setup_for(tiny_engine if backend == "tensorrt" else tiny_model, backend=backend, eos_ids=2, **setting)
 
 
 def test_a_refusal_names_every_key_in_use_and_no_other(tiny_model):

@@ -13,6 +13,7 @@ from tokenmill.job.load import load_job
 from tokenmill.tools.doctor import machine
 from tokenmill.tools.doctor.trial import try_engine
 
+DOCS = Path(__file__).parents[2] / "docs/backends.md"
 TRIAL = ("engine", "greedy", "sampling", "long rows")
 
 
@@ -24,13 +25,6 @@ def trial(folder, **engine):
     job = load_job(write_job(folder, engine=engine))
     findings = try_engine(job, make_setup(job, has_gpu=False), Place(0, {"here": ()}))
     return {finding.subject: finding for finding in findings}
-
-
-def test_with_no_job_the_machine_alone_is_examined():
-    report = tokenmill("doctor")
-    assert verdicts(report)["MPI"] == "ok" and verdicts(report)["engine"] == "note"
-    assert {"GPUs", "TensorRT-LLM", "spawning"} <= verdicts(report).keys()
-    assert str(find_mpi().launcher) in report
 
 
 @pytest.mark.openmpi
@@ -116,3 +110,15 @@ def test_an_engine_that_decodes_wrongly_is_found(standin, open_mpi, tiny_engine,
     source.write_text(source.read_text().replace(sound, broken))
     findings = trial(tmp_path, model=tiny_engine, eos_ids=2)
     assert failures <= {subject for subject, finding in findings.items() if finding.verdict == "FAIL"}
+
+
+@pytest.mark.parametrize("command", re.search(r"```sh\n(.*?)```", DOCS.read_text(), re.S)[1].splitlines())
+def test_the_commands_in_the_docs_pass(command, monkeypatch):
+    monkeypatch.chdir(DOCS.parents[1])
+    _, *arguments = command.split()
+    report = verdicts(tokenmill(*arguments, timeout=300))
+    assert report["MPI"] == "ok" and {"GPUs", "TensorRT-LLM", "spawning"} <= report.keys()
+    if arguments[1:]:
+        assert {report[name] for name in (*TRIAL, "EOS")} == {"ok"}
+    else:
+        assert report["engine"] == "note"

@@ -1,9 +1,11 @@
 """What the tensorrt backend makes of an engine folder and a job, before anything loads."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
+import yaml
 from pydantic import ValidationError
 
 from support.jobs import tokenmill
@@ -11,8 +13,10 @@ from support.requests import inspect, setup_for
 from support.tensorrt import EAGLE, LOOKAHEAD, MEDUSA, RELEASE_1_3, write_engine
 from tokenmill.errors import InvalidJob
 from tokenmill.job.engine import Engine
+from tokenmill.job.load import load_job
 
 ROOT = Path(__file__).parents[2]
+DOCS = (ROOT / "docs/backends.md").read_text()
 UNPAGED = {"plugins": {"use_paged_context_fmha": False}}
 FP8 = {"network": {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}}
 
@@ -186,3 +190,23 @@ def test_the_example_jobs_fit_the_engines_that_the_docs_build(tmp_path, tiny_mod
     findings = json.loads(tokenmill("check", ROOT / "jobs/tensorrt" / f"{name}.yaml", "--json", *overrides))
     assert (findings["backend"], findings["error_rows"]) == ("tensorrt", 0)
     assert len(findings["placement"]["replicas"]) == replicas
+
+
+def test_the_docs_build_the_engines_that_the_example_jobs_name():
+    built = re.findall(r"trtllm-build .* --output_dir (\S+)", DOCS)
+    named = [Path(load_job(path).engine.model).resolve() for path in ROOT.glob("jobs/tensorrt/*.yaml")]
+    assert sorted(ROOT.resolve() / folder for folder in built) == sorted(named)
+
+
+@pytest.mark.parametrize("block", re.findall(r"```yaml\n(.*?)```", DOCS, re.S))
+def test_the_settings_in_the_docs_are_accepted(block, tiny_model, tiny_engine):
+    engine = yaml.safe_load(block)["engine"] | {"tokenizer": str(tiny_model)}
+    engine["model"] = tiny_engine if "model" in engine else tiny_model
+    assert inspect(setup_for(**engine)).world_size == engine.get("tensor_parallel", 1)
+
+
+def test_the_fp8_profile_fits_an_fp8_engine(blueprint):
+    job = load_job({"extends": [str(ROOT / "jobs/quickstart.yaml"), str(ROOT / "configs/engines/h100-fp8.yaml")]})
+    settings = job.engine.model_dump(exclude_defaults=True, exclude={"model"})
+    assert settings == {"quantization": "fp8", "kv_dtype": "fp8"}
+    assert blueprint(FP8, **settings).world_size == 1

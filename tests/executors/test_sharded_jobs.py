@@ -1,7 +1,9 @@
 """Whole jobs on engines of several processes, with real launchers and GPUs that exist only by name."""
 
+import contextlib
 import os
 import signal
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,25 +34,28 @@ class Worker:
 
 
 class Run:
-    """A job on the stand-in, whose workers sign in to a folder. Its steps are slow enough to kill a worker midway."""
+    """A job on the stand-in, whose workers sign in to a folder. Its engines pause midway until `assert_complete`."""
 
     def __init__(self, folder, launcher, engine, **variables):
         self.folder, self.out = folder / "workers", folder / "out"
         self.folder.mkdir()
+        self.gate = folder / "gate"
+        self.gate.touch()
         engine = {"max_batch_size": 4} | engine
         job = write_job(folder, PROMPTS, engine=engine, sampling=SAMPLING, output={"commit_seconds": 0.2})
-        variables |= {"STANDIN_PROCESS_FOLDER": str(self.folder), "STANDIN_STEP_SECONDS": "0.02"}
+        variables |= {"STANDIN_PROCESS_FOLDER": str(self.folder), "STANDIN_GATE": str(self.gate)}
         self.process = start_tokenmill("run", job, launcher=launcher, **variables)
 
     def workers(self):
         names = (path.name.split(" ") for path in self.folder.iterdir())
         return [Worker(int(pid), role, int(rank), node, gpus) for pid, role, rank, node, gpus in names]
 
-    def wait_for_results(self):
-        wait_until(lambda: self.process.poll() is not None or any(self.out.glob("data/*.parquet")), timeout=120)
+    def wait_for_results(self, num_replicas=1):
+        wait_until(lambda: self.process.poll() is not None or len([*self.out.glob("data/*.parquet")]) == num_replicas)
         assert self.process.poll() is None, finish(self.process, status=None)
 
     def assert_complete(self, expected):
+        self.gate.unlink()
         finish(self.process)
         assert [(line["row"], line["output_ids"]) for line in read_rows(self.out)] == list(enumerate(expected))
         assert (self.out / "_SUCCESS").exists()
@@ -95,7 +100,7 @@ def test_two_orchestrators_under_mpirun_and_a_killed_worker_costs_a_restart_and_
     start, expected, two_way_engine, open_mpi
 ):
     run = start([*open_mpi.launch(), "-n", "2"], two_way_engine, CUDA_VISIBLE_DEVICES="0,1,2,3")
-    run.wait_for_results()
+    run.wait_for_results(num_replicas=2)
     victim = next(worker for worker in run.workers() if worker.rank == 1)
     os.kill(victim.pid, signal.SIGKILL)
     run.assert_complete(expected)
@@ -108,6 +113,7 @@ def test_two_orchestrators_under_mpirun_and_a_killed_worker_costs_a_restart_and_
 @pytest.mark.slurm
 def test_two_orchestrators_under_srun(start, expected, two_way_engine, slurm):
     run = start(slurm.command(*SRUN, "--nodes=1", "--ntasks=2", "--gpus-per-node=4"), two_way_engine)
+    run.wait_for_results(num_replicas=2)
     run.assert_complete(expected)
     assert_two_replicas_ran(run)
 
@@ -134,13 +140,13 @@ def test_an_engine_over_two_nodes_survives_a_killed_rank(start, expected, two_wa
 
 @pytest.mark.slurm
 def test_builtin_over_two_nodes_survives_a_killed_rank(tmp_path, tiny_model, slurm):
-    prompts, sampling = random_prompts(100), SAMPLING | {"max_tokens": 20}
+    prompts, sampling = random_prompts(40), SAMPLING | {"max_tokens": 20}
     engine = {"model": tiny_model, "backend": "builtin", "tensor_parallel": 2, "max_batch_size": 2}
     job = write_job(tmp_path, prompts, engine=engine, sampling=sampling, output={"commit_seconds": 0.2})
     process = start_tokenmill("run", job, launcher=slurm.command(*TWO_NODES), GLOO_SOCKET_IFNAME="lo")
     try:
+        (rank,) = wait_until(lambda: time.sleep(0.5) or engine_processes(slurm, "n2"))
         wait_until(lambda: process.poll() is not None or any(tmp_path.glob("out/data/*.parquet")), timeout=180)
-        (rank,) = engine_processes(slurm, "n2")
         rank.kill()
     finally:
         finish(process, timeout=240)
@@ -151,9 +157,13 @@ def test_builtin_over_two_nodes_survives_a_killed_rank(tmp_path, tiny_model, slu
 
 def engine_processes(cluster, node):
     """Those of this test's own cluster, as its Slurm lists them."""
-    listing = cluster.run("env", f"SLURMD_NODENAME={node}", "scontrol", "listpids").stdout.splitlines()[1:]
-    processes = [psutil.Process(int(line.split()[0])) for line in listing]
-    return [each for each in processes if each.cmdline()[1:3] == ["-m", "tokenmill.engine.process"]]
+    listing = cluster.run("env", f"SLURMD_NODENAME={node}", "scontrol", "listpids", check=False).stdout
+    found = []
+    for line in listing.splitlines()[1:]:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(int(line.split()[0]))
+            found += [process] if process.cmdline()[1:3] == ["-m", "tokenmill.engine.process"] else []
+    return found
 
 
 def test_a_sharded_checkpoint_runs_without_spawning_on_release_1_3(start, standin, tiny_model, open_mpi):

@@ -68,7 +68,8 @@ def test_an_orchestrator_must_be_alone_in_its_world(api, open_mpi, tiny_model, t
     script = f"""
 from tensorrt_llm.bindings.executor import *
 parallel = ParallelConfig(communication_mode=CommunicationMode.ORCHESTRATOR, orchestrator_config=OrchestratorConfig())
-Executor({str(write_engine(tmp_path / "engine", tp=2))!r}, ModelType.DECODER_ONLY, ExecutorConfig(parallel_config=parallel))
+folder = {str(write_engine(tmp_path / "engine", tp=2))!r}
+Executor(folder, ModelType.DECODER_ONLY, ExecutorConfig(parallel_config=parallel))
 """
     settings = {"MPI4PY_LIBMPI": "libmpi.so.40", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo"}
     command = [*open_mpi.launch(), "-n", "2", sys.executable, "-c", script]

@@ -81,7 +81,13 @@ def test_a_small_cache_gives_error_rows_and_never_a_short_answer(either):
     fits, cut, rejected = generate(either(kv_tokens=64), [[5] * 10, [5] * 60, [5] * 70])
     assert (fits["finish_reason"], len(fits["output_ids"])) == ("length", 20)
     assert (cut["error_code"], rejected["error_code"]) == ("kv_cache_too_small", "rejected")
-    assert "after 4 of 20 tokens" in cut["error"]
+    assert "lowered max_tokens from 20" in cut["error"]
+
+
+def test_beams_that_a_small_cache_cut_short_are_an_error_row(standin, tiny_engine):
+    standin()
+    lines = generate(setup_for(tiny_engine, ENDLESS | {"beam_width": 2}, kv_tokens=64), [[5] * 10, [5] * 60])
+    assert [line["error_code"] for line in lines] == [None, None, "kv_cache_too_small"]
 
 
 def test_a_rows_top_k_beyond_the_limit_is_its_error(either):

@@ -1,13 +1,13 @@
 """Which backend runs a job, and the `Setup` that it is given."""
 
 import importlib
-import importlib.util
 from typing import cast
 
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.custom import CustomBackend
 from tokenmill.executors.protocol import Backend, Setup
 from tokenmill.executors.refusals import refuse_other_backends_settings
+from tokenmill.executors.relay.upstream import find_installation
 from tokenmill.job.engine import Engine
 from tokenmill.job.spec import Job
 from tokenmill.model.files import ModelFiles, locate_model
@@ -23,7 +23,7 @@ def choose_backend(engine: Engine, model: ModelFiles, has_gpu: bool) -> tuple[st
         return "tensorrt", "the model is a TensorRT engine folder"
     if not has_gpu or engine.device == "cpu":
         return "builtin", "the model is a checkpoint and runs on the CPU"
-    if importlib.util.find_spec("tensorrt_llm") is None:
+    if find_installation() is None:
         return "builtin", "the model is a checkpoint and TensorRT-LLM is not installed"
     return "trtllm", "the model is a checkpoint, and TensorRT-LLM and a GPU are present"
 

@@ -24,7 +24,9 @@ cc4777e94ddab84b0e2676f1dbcc91b86060329f: llmapi/mpi_session.py
 04086c68a7483b7f51a57486a6fd2c62e1bfafb1 (after the C++ sampler went): docs/source/features/sampling.md
 
 Also read, in copies from 1.2 and 1.3 whose commits are not known: llmapi/{llm,llm_args,tokenizer}.py,
-executor/{base_worker,proxy}.py, _torch/pyexecutor/sampler.py, executor/decodingConfig.cpp and nanobind/executor/executor.cpp.
+executor/{base_worker,proxy}.py, _torch/pyexecutor/sampler.py, executor/decodingConfig.cpp and
+nanobind/executor/executor.cpp.
+
 Pull requests 16485 and 17172 tell when the PyTorch sampler gained penalties and seeds, and 8260 of the event loop.
 """
 

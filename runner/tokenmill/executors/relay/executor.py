@@ -153,6 +153,10 @@ class RelayExecutor:
                 self.runtime.cancel(reply.call_id)
                 self._time_stopped(work)
             self._finish(reply.call_id, "stop", is_ours=True)
+        elif reply.finish_reason == "length" and _fell_short(work, reply):
+            self._forget(reply.call_id)
+            message = f"TensorRT-LLM lowered max_tokens from {row.request.max_tokens} to fit its KV cache"
+            self._fail(row, "kv_cache_too_small", f"{message}: raise engine.kv_fraction or kv_tokens")
         elif reply.finish_reason is not None:
             self._finish(reply.call_id, reply.finish_reason, is_ours=False)
         else:
@@ -179,9 +183,6 @@ class RelayExecutor:
             elif request.max_tokens == 0:  # one token had to be asked for
                 answer.cut(0)
                 reason = "length"
-            elif reason == "length" and len(answer.ids) < request.max_tokens:
-                message = f"TensorRT-LLM ended the answer after {len(answer.ids)} of {request.max_tokens} tokens"
-                return self._fail(row, "kv_cache_too_small", f"{message}: raise engine.kv_fraction or kv_tokens")
             if reason == "stop" and request.sampling.keep_stop and not is_ours:
                 answer.restore_end_id(eos_ids)
             row.lines[answer.line["sample"]] = answer.line | {"finish_reason": reason}
@@ -221,3 +222,10 @@ class RelayExecutor:
 
     def _is_wanted(self, work: _Work) -> bool:
         return self._rows.get(work.row.request.row) is work.row
+
+
+def _fell_short(work: _Work, reply: Reply) -> bool:
+    request = work.row.request
+    if request.sampling.beam_width > 1:
+        return reply.num_steps + 1 < request.max_tokens  # whether or not the prompt's step is counted
+    return len(work.answers[0].ids) < request.max_tokens

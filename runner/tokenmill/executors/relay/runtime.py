@@ -24,6 +24,8 @@ class Reply:
     answers: list[dict[str, Any]] = field(default_factory=list)
     """One for each beam, keyed by completion column. A list continues the earlier replies' and a scalar replaces."""
     finish_reason: Literal["stop", "length"] | None = None
+    num_steps: int = 0
+    """Of a finished call. For beams it is the only sign of how far the search went."""
     error: str | None = None
     is_rows_fault: bool = False
     """Whether the error is about this call alone, and not a failed forward pass that it happened to be in."""

@@ -105,8 +105,8 @@ class TensorrtRuntime:
         self._forget(call.id)
         drafts = result.request_perf_metrics.speculative_decoding
         self._totals.add_drafts(drafts.total_draft_tokens, drafts.total_accepted_draft_tokens)
-        is_cut = result.finish_reasons[0] == self._api.FinishReason.LENGTH
-        return Reply(call.id, self._answers(enqueued, result), "length" if is_cut else "stop")
+        is_cut = self._api.FinishReason.LENGTH in result.finish_reasons
+        return Reply(call.id, self._answers(enqueued, result), "length" if is_cut else "stop", result.decoding_iter)
 
     def _answers(self, enqueued: _Enqueued, result: Any) -> list[dict[str, Any]]:
         request, metrics = enqueued.call.request, result.request_perf_metrics

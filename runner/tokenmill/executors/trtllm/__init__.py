@@ -25,10 +25,10 @@ def inspect(setup: Setup) -> Blueprint:
     world_size = setup.engine.tensor_parallel * setup.engine.pipeline_parallel
     if world_size == 1:
         return Blueprint(limits, 1, "leader", environment=environment | {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"})
-    # The script starts its workers as `python3`, which must be this Python even if its environment is not activated.
+    # The script's `python3` must be this Python. Open MPI puts its own folder first on the PATH that it is given.
     path = os.pathsep.join((str(Path(sys.executable).parent), *os.get_exec_path()))
     script = shutil.which(LAUNCH_SCRIPT, path=path) or LAUNCH_SCRIPT
-    return Blueprint(limits, world_size, "leader", (script,), environment | {"PATH": path})
+    return Blueprint(limits, world_size, "leader", ("env", f"PATH={path}", script), environment)
 
 
 def load(setup: Setup) -> Executor:

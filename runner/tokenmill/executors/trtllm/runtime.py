@@ -102,12 +102,15 @@ class LlmRuntime:
         num_seen = 0
         try:
             async for _ in output:
-                answers = [] if has_beams and not output.finished else _answers(call, output, num_seen)
-                num_seen = 0 if has_beams else len(output.outputs[0].token_ids)
-                is_cut = output.outputs[0].finish_reason == "length"
-                self._replies.put(
-                    Reply(call.id, answers, ("length" if is_cut else "stop") if output.finished else None)
-                )
+                if output.finished:
+                    is_cut = any(completion.finish_reason == "length" for completion in output.outputs)
+                    answers = _answers(call, output, num_seen)
+                    self._replies.put(Reply(call.id, answers, "length" if is_cut else "stop", output.decoding_iter))
+                elif has_beams:
+                    self._replies.put(Reply(call.id))
+                else:
+                    self._replies.put(Reply(call.id, _answers(call, output, num_seen)))
+                    num_seen = len(output.outputs[0].token_ids)
         except self._api.RequestError as error:
             self._replies.put(Reply(call.id, error=str(error), is_rows_fault=bool(ROWS_FAULT.search(str(error)))))
         except asyncio.CancelledError:
@@ -115,7 +118,7 @@ class LlmRuntime:
             raise
 
     async def _follow_stats(self) -> None:
-        # After a time-out, a worker in this process is silent until the next call. Asking one elsewhere blocks the loop.
+        # After a time-out, a worker in this process is silent until the next call. Asking a remote one blocks.
         is_here = self._setup.engine.tensor_parallel * self._setup.engine.pipeline_parallel == 1
         while True:
             async for iteration in self._llm.get_stats_async(timeout=24 * 3600 if is_here else STATS_SECONDS):

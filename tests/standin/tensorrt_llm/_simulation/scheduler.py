@@ -1,7 +1,7 @@
 """The execution loop. It speaks in messages, so that it can run in a thread or in another process.
 
-Tests steer it through the environment: STANDIN_STEP_SECONDS slows each step, and STANDIN_FAILING_STEPS lists the
-forward passes that fail, counting from 0.
+Tests steer it through the environment. STANDIN_STEP_SECONDS slows each step. STANDIN_FAILING_STEPS lists the forward
+passes that fail, counting from 0. While the file STANDIN_GATE exists, an engine takes no more than `GATE_STEP` steps.
 """
 
 import itertools
@@ -18,6 +18,8 @@ from tensorrt_llm._simulation.llama import Llama
 from tensorrt_llm._simulation.sequences import Beams, Sequence, now
 from tensorrt_llm._simulation.world import IDLE_SECONDS, check
 from tensorrt_llm.bindings.results import FinishReason, Response
+
+GATE_STEP = 15
 
 
 @dataclass
@@ -118,6 +120,8 @@ class Scheduler:
         return reused
 
     def _step(self, step, num_context_tokens):
+        while step == GATE_STEP and os.path.exists(os.environ.get("STANDIN_GATE", "")):
+            time.sleep(0.02)
         started, batch = time.monotonic(), self.active
         drafted, accepted = self._drafts(batch)
         try:

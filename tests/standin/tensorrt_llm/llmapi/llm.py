@@ -54,7 +54,17 @@ class _Inbox:
 class RequestOutput:
     """It changes only as its responses are consumed."""
 
-    __slots__ = ("_inbox", "_llm", "_params", "cached_tokens", "finished", "outputs", "prompt_token_ids", "request_id")
+    __slots__ = (
+        "_inbox",
+        "_llm",
+        "_params",
+        "cached_tokens",
+        "decoding_iter",
+        "finished",
+        "outputs",
+        "prompt_token_ids",
+        "request_id",
+    )
 
     def __init__(self, llm, request_id, prompt, params):
         self._llm, self._params, self._inbox = llm, params, _Inbox()
@@ -73,7 +83,7 @@ class RequestOutput:
         response = await self._inbox.queue.get()
         if response.has_error():
             raise RequestError(response.error_msg)
-        self.finished = response.result.is_final
+        self.finished, self.decoding_iter = response.result.is_final, response.result.decoding_iter
         for output in self.outputs[: len(response.result.output_token_ids)]:
             self._update(output, response.result)
         return self
