@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-# More workers than cores, as many tests wait for signals and time-outs.
+# More workers than cores, as many tests wait for signals and time-outs. Each gets one thread, as idle ones spin.
 WORKERS ?= 4
 
 # Without an NVIDIA GPU, name one release: pip then prefers its CPU build, wherever it has been told to look for one,
@@ -13,7 +13,7 @@ demo: $(VENV)/.has-local
 	$(VENV)/bin/tokenmill run jobs/quickstart.yaml
 
 test: $(VENV)/.has-dev
-	$(VENV)/bin/pytest -q -n $(WORKERS) -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(WORKERS) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.has-dev
 	$(VENV)/bin/pytest -q -m slow --timeout 0 $(ARGS)
