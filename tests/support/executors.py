@@ -38,7 +38,7 @@ class Options:
     answer_twice."""
     fault_after_rows: int = 0
     fault_times: int | None = None
-    """How many lives of an engine have the fault, counted in `folder`. By default, all."""
+    """How many lives of an engine misbehave in any of these ways, counted in `folder`. By default, all."""
     fault_on_gpu: str | None = None
     """Only the engine with this CUDA_VISIBLE_DEVICES has the fault."""
     folder: str | None = None
@@ -69,7 +69,9 @@ class Echo:
         self._schema = completion_schema(setup.sampling)
         self._waiting, self._running, self._step_ends = deque(), None, 0
         self._steps = self._rows = self._tokens = 0
-        self._fault = self._options.fault if self._draws_fault() else None
+        if not self._draws_fault():
+            self._options = dataclasses.replace(self._options, fault=None, poison_id=None, refused_id=None)
+        self._fault = self._options.fault
         self._world = None
         if setup.engine.tensor_parallel > 1:
             from tokenmill.cluster.mpi import join_world

@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 
@@ -75,7 +76,7 @@ class EngineClient:
             environment = {"PYTHONUNBUFFERED": "1", **blueprint.environment, SETUP_VARIABLE: encode_setup(setup)}
             argv = [sys.executable, "-m", "tokenmill.engine.process", socket_path]
             command = engine_command(place, dataclasses.replace(blueprint, environment=environment), argv, scratch)
-            self._log = on_failure.enter_context(log.open("a+b") if log else tempfile.TemporaryFile("a+b"))
+            self._log = on_failure.enter_context(_open_log(log))
             self._log_start = self._log.tell()
             self._process = KeptProcess(command.argv, command.environment, scratch, self._log)
             on_failure.pop_all()
@@ -175,6 +176,10 @@ class EngineClient:
 
     def _fail(self, cause: str, **traits: bool) -> None:
         self._failure = self._failure or EngineFailure(cause, **traits)
+
+
+def _open_log(path: Path | None) -> IO[bytes]:
+    return path.open("a+b") if path else tempfile.TemporaryFile("a+b")
 
 
 def _work_done(stats: ExecutorStats) -> tuple[int, int]:

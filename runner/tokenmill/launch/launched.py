@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from tokenmill.cluster.mpi import launcher_size
 from tokenmill.errors import TokenmillError
 from tokenmill.job.load import load_job
 from tokenmill.job.spec import Job
+from tokenmill.launch.watchdog import Watchdog
 from tokenmill.loop.options import RunOptions
 from tokenmill.loop.outcome import Outcome
 from tokenmill.loop.overseer import Overseer
@@ -21,8 +23,11 @@ class Launched(Overseer):
     """Talks to the user, and to the batch script of `tokenmill submit` if that started the step."""
 
     submitted_to: OutputFolder | None = None
+    watchdog: Watchdog | None = None
 
     def beat(self, committed_rows: int | None) -> None:
+        if self.watchdog:
+            self.watchdog.feed()
         if self.submitted_to:
             with contextlib.suppress(OSError):
                 self.submitted_to.heartbeat.touch()
@@ -49,6 +54,8 @@ def join_launched_ranks(job_file: Path, overrides: Sequence[str], options: RunOp
         job = load_job(job_file, overrides)
         if SUBMISSION_VARIABLE in os.environ:
             overseer.submitted_to = OutputFolder(job.output.path)
+        elif (launcher_size() or 1) == 1:
+            overseer.watchdog = Watchdog(job.engine.stall_seconds)
     except TokenmillError as error:
         job = error
 

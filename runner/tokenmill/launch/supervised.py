@@ -9,7 +9,6 @@ import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 
 from pydantic import BaseModel
 
@@ -58,8 +57,7 @@ class Supervised(Overseer):
         super().__init__(started_at)
         self._desk = desk
         self._num_beats, self._committed_rows = 0, -1
-        # Ctrl-C reaches only the supervisor. These two are how MPICH's launcher says that another rank has died.
-        signal.signal(signal.SIGINT, self._note_loss)
+        # When a rank dies, MPICH's launcher sends the others SIGINT and then this, which would dump their cores.
         signal.signal(signal.SIGQUIT, lambda *_: os._exit(StoppedEarly.exit_status))
 
     def beat(self, committed_rows: int | None) -> None:
@@ -75,9 +73,6 @@ class Supervised(Overseer):
         with contextlib.suppress(OSError):
             self._desk.outcome.write_text(outcome.model_dump_json(), encoding="utf-8")
         return 0  # any other status makes a launcher complain
-
-    def _note_loss(self, number: int, frame: FrameType | None) -> None:
-        self.has_lost_a_rank = True
 
 
 def main(desk: Desk) -> None:

@@ -25,6 +25,7 @@ from tokenmill.job.spec import Job
 from tokenmill.launch.supervised import Desk, Orders
 from tokenmill.loop.options import RunOptions
 from tokenmill.loop.outcome import Outcome
+from tokenmill.store.folder import OutputFolder
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ _SILENCE_MARGIN_SECONDS = 6.0  # other ranks notice a frozen rank 0 first, and c
 _FIRST_BEAT_MARGIN_SECONDS = 20.0
 _STOP_SECONDS = 15.0
 _PARTING_SECONDS = 12.0
+_LOST = "a rank or its launcher was lost"
 
 
 def supervise(job: Job, options: RunOptions | None = None) -> dict[str, Any]:
@@ -49,10 +51,14 @@ def run_to_the_end(job: Job, options: RunOptions, started_at: float) -> Outcome:
         while True:
             with Ranks(job, num_ranks, Orders(options=options, started_at=started_at)) as ranks:
                 outcome = ranks.watch(stop_signals)
-            if outcome.is_final or outcome.exit_status != StoppedEarly.exit_status:
+            if outcome.exit_status != StoppedEarly.exit_status:
+                return outcome
+            if outcome.is_final and (stop_signals or OutputFolder(job.output.path).stop_flag.exists()):
                 return outcome
             if stop_signals:
                 return Outcome.of(StoppedEarly("stopped early. The same command resumes the job"))
+            if outcome.is_final:  # nobody asked: it is how ranks end when their launcher, or one of them, dies
+                outcome = _loss(_LOST)
             if ranks.committed_rows is not None:
                 options = dataclasses.replace(options, overwrite=False, retry_errors=False)
             fruitless_starts = 0 if (ranks.committed_rows or 0) > most_rows else fruitless_starts + 1
@@ -140,7 +146,7 @@ class Ranks:
                 with contextlib.suppress(OSError):
                     self._desk.stop_flag.touch()
             if has_ended:
-                return _loss("a rank or its launcher was lost")
+                return _loss(_LOST)
             if now > stop_by or stop_signals.count(signal.SIGINT) > 1:
                 return _loss("the ranks did not stop in time")
             if now > frozen_at:

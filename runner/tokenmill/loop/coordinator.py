@@ -148,8 +148,8 @@ class Coordinator:
             while handout.has_rows:
                 while not crew.asking:
                     self._attend()
-                while crew.held_cost:
-                    handout.note_held(*crew.held_cost.popitem())
+                while crew.new_loads:
+                    handout.note_load(*crew.new_loads.popitem())
                 rank = next(iter(crew.asking))
                 if cut := handout.cut(rank, crew.asking.pop(rank), len(crew.working)):
                     table, num_sequences = take_rows(window, planned.order[cut.span]), planned.num_samples[cut.span]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tokenmill.engine.clock import WatchClock
 from tokenmill.errors import TokenmillError
+from tokenmill.loop.handout import Load
 from tokenmill.loop.messages import Assignment, Chunk, Farewell, News, Notice, Ping, Pong, Report, Spent, Stop
 from tokenmill.store.progress import ReplicaStatus
 
@@ -47,8 +48,8 @@ class Crew:
         """The ranks that run a replica and still take part."""
         self.asking: dict[int, int] = {}
         """How many sequences each of them wants, in the order in which they asked."""
-        self.held_cost: dict[int, float] = {}
-        """Figures that the hand-out has yet to hear of."""
+        self.new_loads: dict[int, Load] = {}
+        """Those that the hand-out has yet to hear of."""
         self.failures: list[TokenmillError] = []
         self.clock = WatchClock()
         self._send = send
@@ -120,7 +121,7 @@ class Crew:
     def _note_report(self, member: Member, report: Report) -> None:
         member.report = report
         if member.is_up_to_date:
-            self.held_cost[member.rank] = report.held_cost
+            self.new_loads[member.rank] = report.load
             if report.wanted_sequences:
                 self.asking[member.rank] = report.wanted_sequences
             else:
@@ -130,4 +131,4 @@ class Crew:
         member.fate = fate
         del self.working[member.rank]
         self.asking.pop(member.rank, None)
-        self.held_cost[member.rank] = 0
+        self.new_loads[member.rank] = Load()

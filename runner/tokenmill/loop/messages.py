@@ -1,6 +1,6 @@
 """What the coordinator and the ranks say to each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from tokenmill.data.layout import Layout
 from tokenmill.errors import TokenmillError
 from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.job.spec import Job
+from tokenmill.loop.handout import Load
 from tokenmill.loop.options import Warmup
 from tokenmill.store.staging import Staging
 
@@ -60,7 +61,7 @@ class Report:
     num_chunks: int = 0
     """Received so far. While a chunk is on its way, the next three fields are out of date."""
     wanted_sequences: int = 0
-    held_cost: float = 0
+    load: Load = field(default_factory=Load)
     is_settled: bool = False
     """Every row that it was given is committed."""
     finished_rows: int = 0
@@ -102,6 +103,8 @@ class Pong:
 class Dismissal:
     """The last message: leave MPI."""
 
+    exit_status: int
+    """For every rank, as launchers differ in whose they report."""
     is_orderly: bool
     """Every rank has said farewell, and so will come to MPI_Finalize."""
 

@@ -13,7 +13,6 @@ class Overseer(ABC):
     def __init__(self, started_at: float) -> None:
         self.started_at = started_at
         self.is_interrupted = False
-        self.has_lost_a_rank = False
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._interrupt)
 
@@ -26,7 +25,7 @@ class Overseer(ABC):
 
     @abstractmethod
     def conclude(self, outcome: Outcome) -> int:
-        """Make the outcome known, before any rank exits. Returns the status for rank 0 to exit with."""
+        """Make the outcome known, before any rank exits. Returns the status for the ranks to exit with."""
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         self.is_interrupted = True

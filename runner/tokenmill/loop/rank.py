@@ -47,7 +47,7 @@ def run_rank(job: Job | TokenmillError, options: RunOptions, overseer: Overseer)
     logging.getLogger("tokenmill").addHandler(display)
     logging.getLogger("tokenmill").setLevel(logging.INFO)
     if isinstance(seats, TokenmillError):
-        _leave(overseer.conclude(Outcome.of(seats)) if comm.rank == 0 else 0)
+        _leave(comm.bcast(overseer.conclude(Outcome.of(seats)) if comm.rank == 0 else None))
     assert isinstance(job, Job)
     try:
         Rank(comm, job, options, seats, overseer, display).run()
@@ -89,7 +89,6 @@ class Rank:
         self._clock = WatchClock()
         self._pinged_at, self._has_answer = 0.0, True
         self._is_interrupted = False
-        self._exit_status = 0
 
     def run(self) -> NoReturn:
         self._worker.start()
@@ -121,14 +120,12 @@ class Rank:
             log.exception("the coordinator met an unexpected error")
             outcome = Outcome.of(JobFailed(f"{type(error).__name__}: {error}"))
         self._display.erase_bar()
-        self._exit_status = self._overseer.conclude(outcome)
+        exit_status = self._overseer.conclude(outcome)
         is_orderly = all(member.has_said_farewell for member in coordinator.crew.members)
         for rank in reversed(range(self._comm.size if is_orderly else 1)):
-            self._post.send(rank, Dismissal(is_orderly))
+            self._post.send(rank, Dismissal(exit_status, is_orderly))
 
     def _heed_signals(self) -> None:
-        if self._overseer.has_lost_a_rank:
-            self._abandon()
         if self._overseer.is_interrupted and not self._is_interrupted:
             self._is_interrupted = True
             self._tell(Interrupted())
@@ -161,9 +158,9 @@ class Rank:
             barrier = self._comm.Ibarrier()
             while time.monotonic() < deadline + (FAREWELL_SECONDS if self._comm.rank else 0):
                 if barrier.Test():
-                    _leave(self._exit_status)
+                    _leave(dismissal.exit_status)
                 self._post.exchange()
-        _abort(self._comm, self._exit_status)
+        _abort(self._comm, dismissal.exit_status)
 
 
 def _leave(status: int) -> NoReturn:

@@ -25,7 +25,7 @@ MAX_HELD_BYTES = 192 << 20
 CLOSE_SECONDS = 5.0
 _TICK_SECONDS = 0.1
 _REPORT_SECONDS = 1.0
-_ASK_AGAIN_SECONDS = 0.2
+ASK_AGAIN_SECONDS = 0.2
 
 
 def serve(inbox: Inbox[Order], tell: Callable[[News], None]) -> None:
@@ -100,6 +100,7 @@ class Replica:
         if self._engine.limits is None or self._is_stopping:
             return
         self._has_been_ready = True
+        self._appetite.note_started(time.monotonic())
         self._keep_within(self._engine.limits)
         while self._prepared:
             prepared = self._prepared.pop(0)
@@ -128,16 +129,15 @@ class Replica:
                 results = finished.results
                 is_first = results["sample"].to_numpy() == 0
                 rows = results["row"].to_numpy()[is_first].tolist()
-                self._release(rows)
                 self._finished_rows += len(rows)
                 self._error_rows += len(results["error_code"].filter(is_first).drop_null())
-                self._appetite.note_finished(len(results), time.monotonic())
+                self._appetite.note_finished(len(results), self._release(rows), time.monotonic())
                 self._committed_rows += len(self._writer.add(results, finished.completions, finished.num_truncated))
                 self._report()
 
-    def _release(self, rows: list[int]) -> None:
-        for row in rows:
-            del self._cost_of_held[row]
+    def _release(self, rows: list[int]) -> float:
+        """Returns their cost."""
+        return sum(map(self._cost_of_held.pop, rows))
 
     def _wanted_sequences(self) -> int:
         held_bytes = self._finisher.held_bytes + sum(prepared.chunk.nbytes for prepared in self._prepared)
@@ -157,14 +157,14 @@ class Replica:
         wanted = self._wanted_sequences()
         is_settled = not self._cost_of_held and self._committed_rows == self._finished_rows
         gist = (state, self._num_chunks, bool(wanted), is_settled)
-        pause = _ASK_AGAIN_SECONDS if wanted and not self._is_spent else _REPORT_SECONDS
+        pause = ASK_AGAIN_SECONDS if wanted and not self._is_spent else _REPORT_SECONDS
         if force or gist != self._reported or time.monotonic() - self._reported_at >= pause:
             self._reported, self._reported_at = gist, time.monotonic()
             report = Report(
                 state=state,
                 num_chunks=self._num_chunks,
                 wanted_sequences=wanted,
-                held_cost=sum(self._cost_of_held.values()),
+                load=self._appetite.load(sum(self._cost_of_held.values())),
                 is_settled=is_settled,
                 finished_rows=self._finished_rows,
                 committed_rows=self._committed_rows,

@@ -1,0 +1,63 @@
+"""Kills and freezes of every kind of process lose no row, double none, and change no token."""
+
+import contextlib
+from collections import Counter
+from itertools import count
+
+import psutil
+import pytest
+
+from support.chaos import Chaos
+from support.jobs import assert_echoed, finish, read_rows, read_stats, tokenmill, wait_until, write_job
+from support.processes import watched  # noqa: F401
+from tokenmill.store.folder import OutputFolder
+
+
+def survive(folder, watched, *, seed, num_faults, num_rows):
+    """Runs jobs until there have been enough faults, and returns a count of each kind."""
+    faults = Counter()
+    for number in count():
+        settings = {"output": {"commit_seconds": 0.15, "part_mb": 0.01}, "engine": {"stall_seconds": 1.5}}
+        echo = {"rows_per_step": 4, "step_seconds": 0.05}
+        job = write_job(folder / str(number), num_rows, echo=echo, sampling={"n": 2, "temperature": 1}, **settings)
+        chaos = Chaos(watched, job, seed + number, longest_freeze_seconds=12)
+        chaos.run(num_faults - faults.total())
+        assert_echoed(job.parent / "out", num_rows, n=2)
+        assert read_stats(job.parent / "out")["output_tokens"] == num_rows * 2 * 8
+        faults += chaos.faults
+        if faults.total() >= num_faults:
+            return faults
+
+
+def test_a_few_faults(tmp_path, watched):
+    survive(tmp_path, watched, seed=1, num_faults=5, num_rows=1200)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_200_faults(tmp_path, watched):
+    print(survive(tmp_path, watched, seed=100, num_faults=200, num_rows=4000))
+
+
+def test_sampled_tokens_of_a_real_model_are_those_of_an_undisturbed_run(tmp_path, watched, tiny_model):
+    settings = {
+        "engine": {"model": tiny_model, "backend": "builtin", "device": "cpu", "max_batch_size": 4},
+        "sampling": {"n": 2, "temperature": 1.0, "top_p": 0.95, "max_tokens": 24, "seed": 5},
+        "output": {"commit_seconds": 0.05},
+    }
+    calm, troubled = (write_job(tmp_path / name, 150, **settings) for name in ("calm", "troubled"))
+    tokenmill("run", calm, timeout=300)
+
+    command, out = watched.start("run", troubled), OutputFolder(troubled.parent / "out")
+    wait_until(out.parts, timeout=300)
+    engine, rank = watched.first("engine"), watched.first("rank 0")
+    for process in (command, rank, engine):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    finish(command, status=None)
+    assert 0 < len(read_rows(out.path)) < 300
+    finish(watched.start("run", troubled, "--set", "replicas=3"), timeout=300)
+
+    results = read_rows(out.path)
+    assert results == read_rows(calm.parent / "out")
+    assert len({tuple(line["output_ids"]) for line in results}) > 250

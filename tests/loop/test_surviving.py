@@ -1,0 +1,181 @@
+"""`tokenmill run` when engines, ranks and launchers die or freeze, and when it is told to stop."""
+
+import signal
+import time
+
+import pytest
+
+from support.executors import read_traces
+from support.jobs import (
+    UNUSED_ID,
+    assert_echoed,
+    finish,
+    random_prompts,
+    read_rows,
+    read_stats,
+    wait_until,
+    write_job,
+)
+from support.processes import watched  # noqa: F401
+from support.slurm import open_mpi  # noqa: F401
+from tokenmill.cluster.mpi import find_mpi
+from tokenmill.store.folder import OutputFolder
+
+pytestmark = pytest.mark.usefixtures("watched")
+SLOW = {"rows_per_step": 2, "step_seconds": 0.05}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return OutputFolder(tmp_path / "out")
+
+
+def start_slow_job(watched, out, *, num_rows=160, launcher=(), replicas=2, stall_seconds=300):
+    """Returns once every replica has committed something."""
+    sections = {"output": {"commit_seconds": 0.2}, "engine": {"stall_seconds": stall_seconds}, "replicas": replicas}
+    command = watched.start("run", write_job(out.path.parent, num_rows, echo=SLOW, **sections), launcher=launcher)
+    wait_until(lambda: len(out.parts()) >= replicas or command.poll() is not None)
+    return command
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("crash", "SIGKILL"), ("hang", "no progress"), ("out_of_memory", "out of memory"), ("fail_requests", "refused")],
+)
+def test_a_failed_engine_is_restarted_and_no_row_takes_the_blame(tmp_path, out, watched, fault, cause):
+    echo = {"rows_per_step": 10, "fault": fault, "fault_after_rows": 20, "fault_times": 1, "folder": tmp_path}
+    printed = watched.run("run", write_job(tmp_path, 60, echo=echo, engine={"stall_seconds": 2}))
+    assert cause in printed and printed.count("Restarting") == 1
+    assert_echoed(out.path, 60)
+
+
+def test_a_row_that_kills_its_engine_becomes_an_error_row_and_its_neighbours_succeed(tmp_path, out, watched):
+    prompts = random_prompts(16)
+    prompts[11] = [5, UNUSED_ID]
+    job = write_job(tmp_path, prompts, echo={"poison_id": UNUSED_ID}, max_error_rate=0.1)
+    assert "row 11 keeps ending its engine" in watched.run("run", job)
+    assert_echoed(out.path, 16, errors=[11])
+    assert read_rows(out.path)[11]["error_code"] == "engine_crash"
+
+
+def test_a_replica_that_cannot_start_is_retired_and_the_others_finish(tmp_path, out, watched):
+    job = write_job(tmp_path, 200, echo={"fault": "fail_to_load", "fault_on_gpu": "0"})
+    printed = watched.run("run", job, CUDA_VISIBLE_DEVICES="0,1")
+    assert "replica 0" in printed and "is retired" in printed and "fallen off the bus" in printed
+    assert_echoed(out.path, 200)
+
+
+def test_the_job_does_not_wait_for_an_engine_that_never_finishes_loading(tmp_path, out, watched):
+    job = write_job(tmp_path, 200, echo={"fault": "hang_at_load", "fault_on_gpu": "1"}, engine={"stall_seconds": 1})
+    assert "still loading" in watched.run("run", job, CUDA_VISIBLE_DEVICES="0,1")
+    assert_echoed(out.path, 200)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"),
+    [("refuse_job", 2, "the model does not fit"), ("fail_requests", 1, "fails every request"), ("crash", 1, "SIGKILL")],
+)
+def test_a_job_whose_engines_never_work_says_why_and_blames_no_row(tmp_path, out, watched, fault, status, cause):
+    printed = watched.run("run", write_job(tmp_path, 5000, echo={"fault": fault}), status=status)
+    assert cause in printed.splitlines()[-1] and "Traceback" not in printed
+    assert not out.parts() and not out.success.exists()
+
+
+def test_a_job_stops_early_if_every_real_request_fails(tmp_path, out, watched):
+    job = write_job(tmp_path, [[UNUSED_ID]] * 20_000, echo={"refused_id": UNUSED_ID})
+    assert "requests in a row: refused" in watched.run("run", job, status=1)
+    assert 1000 <= read_stats(out.path)["rows"] < 10_000
+
+
+def test_a_job_whose_first_thousand_rows_are_bad_is_refused(tmp_path, out, watched):
+    bad, good = [[9999]], [[5]]
+    assert "bad_token_id" in watched.run("run", write_job(tmp_path, bad * 1000 + good * 50), status=2)
+    assert not out.path.exists()
+    watched.run("run", write_job(tmp_path, bad * 999 + good + bad * 50), status=3)
+
+
+@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "flag"])
+def test_a_stop_commits_what_has_finished_and_the_same_command_resumes(tmp_path, out, watched, how):
+    job = write_job(tmp_path, 100, echo=SLOW | {"folder": tmp_path})
+    command = watched.start("run", job)
+    wait_until(lambda: sum(map(len, read_traces(tmp_path))) >= 5)
+    assert not out.parts()
+    out.stop_flag.touch() if how == "flag" else command.send_signal(getattr(signal, how))
+    assert "same command resumes" in finish(command, status=75, timeout=15)
+    assert not watched.processes()
+    assert 8 <= len(read_rows(out.path)) == read_stats(out.path)["rows"] < 100 and not out.success.exists()
+    if how == "flag":  # which must not stop the next run too
+        watched.run("run", job)
+        assert_echoed(out.path, 100)
+
+
+def test_ctrl_c_while_the_engine_loads(tmp_path, watched):
+    command = watched.start("run", write_job(tmp_path, echo={"fault": "hang_at_load"}))
+    watched.first("engine")
+    command.send_signal(signal.SIGINT)
+    assert "Traceback" not in finish(command, status=75, timeout=15)
+
+
+def test_a_signal_to_any_rank_stops_them_all(out, watched):
+    command = start_slow_job(watched, out, num_rows=2000, launcher=[*find_mpi().launch(), "-n", "2"])
+    watched.first("rank 1").terminate()
+    finish(command, status=75, timeout=15)
+
+
+def test_a_second_run_on_a_live_output_is_refused_and_harms_nothing(tmp_path, out, watched):
+    first = start_slow_job(watched, out, num_rows=5000, replicas=1)
+    assert "is in use" in watched.run("run", tmp_path / "job.yaml", "--overwrite", status=2)
+    assert first.poll() is None and len(list(out.logs.iterdir())) == 1
+    first.kill()  # of the supervisor: the fixture sees that everything else goes too
+    finish(first, status=-signal.SIGKILL)
+
+
+@pytest.mark.parametrize("victim", ["rank 1", "launcher"])
+def test_the_supervisor_starts_the_ranks_again(out, watched, victim):
+    command = start_slow_job(watched, out)
+    watched.first(victim).kill()
+    assert "Starting the ranks again" in finish(command)
+    assert_echoed(out.path, 160)
+
+
+def test_the_supervisor_gives_up_when_starts_make_no_progress(tmp_path, watched):
+    command = watched.start("run", write_job(tmp_path, echo={"fault": "hang_at_load"}))
+    while command.poll() is None:
+        for rank in watched.processes().get("rank 0", []):
+            rank.kill()
+        time.sleep(0.1)
+    assert "committed nothing" in finish(command, status=1)
+
+
+@pytest.mark.parametrize("library", ["mpich", pytest.param("open_mpi", marks=pytest.mark.openmpi)])
+def test_a_frozen_rank_is_named_and_cannot_hold_the_job(out, watched, request, library):
+    mpi = find_mpi() if library == "mpich" else request.getfixturevalue("open_mpi")
+    command = start_slow_job(watched, out, launcher=[*mpi.launch(), "-n", "2"], stall_seconds=1)
+    watched.first("rank 1").suspend()
+    assert "rank 1 on" in (printed := finish(command)) and "is frozen" in printed
+    assert_echoed(out.path, 160)
+
+
+def test_a_frozen_rank_that_wakes_commits_nothing_twice(out, watched):
+    command = start_slow_job(watched, out, num_rows=280, stall_seconds=1)
+    (rank := watched.first("rank 1")).suspend()
+    next(line for line in command.stdout if "is frozen" in line)
+    rank.resume()
+    finish(command)
+    assert_echoed(out.path, 280)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_frozen_rank_0_is_named_and_replaced(out, watched, replicas):
+    command = start_slow_job(watched, out, num_rows=60 * replicas, replicas=replicas, stall_seconds=1)
+    watched.first("rank 0").suspend()
+    assert "rank 0 on" in (printed := finish(command)) and "is frozen" in printed
+    assert_echoed(out.path, 60 * replicas)
+
+
+@pytest.mark.parametrize("num_ranks", [1, 2])
+def test_with_no_supervisor_a_frozen_rank_0_ends_the_job(out, watched, num_ranks):
+    launcher = [*find_mpi().launch(), "-n", num_ranks]
+    command = start_slow_job(watched, out, num_rows=2000, launcher=launcher, replicas=num_ranks, stall_seconds=1)
+    watched.first("rank 0").suspend()
+    assert "rank 0 on" in finish(command, status=None, timeout=60) and command.returncode
