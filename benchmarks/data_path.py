@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from tokenmill.data.arrays import take_rows
 from tokenmill.data.dataset import open_dataset
-from tokenmill.data.plan import plan
+from tokenmill.data.feed import planned_windows
 from tokenmill.data.prepare import Preparer
 from tokenmill.data.results import Finisher
 from tokenmill.executors.batches import completion_schema
@@ -57,16 +57,15 @@ def write(workload, path, rows):
 
 def measure(workload, path):
     job, started, started_cpu = job_for(path), time.perf_counter(), time.process_time()
-    dataset, planning, num_windows = open_dataset(job), 0, 0
-    for window in dataset.windows():
-        before = time.perf_counter()
-        order = plan(window, dataset.layout, job).order
-        planning, num_windows = planning + time.perf_counter() - before, num_windows + 1
+    dataset, most_rows = open_dataset(job), 0
+    for item in planned_windows(dataset, job, lambda start, stop: np.ones(stop - start, bool), dataset.num_rows):
+        window, order = item[0], item[1].order
+        most_rows = max(most_rows, len(window))
     seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - started_cpu
     peak_mib = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     print(
-        f"{workload:16} read and plan: {dataset.num_rows / seconds:9,.0f} rows/s ({planning / seconds:.0%} planning), "
-        f"{dataset.num_rows / cpu_seconds:,.0f} per CPU second, {num_windows} windows, peak {peak_mib:,.0f} MiB"
+        f"{workload:16} read and plan: {dataset.num_rows / seconds:9,.0f} rows/s, "
+        f"{dataset.num_rows / cpu_seconds:,.0f} per CPU second, {most_rows:,} rows a window, peak {peak_mib:,.0f} MiB"
     )
     if not workload.startswith("documents"):
         rate = prepare_and_finish(job, dataset.layout, window, order[:FINISHED_ROWS])

@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -7,6 +8,8 @@ import pytest
 from support.data import make_job, read_input, write_parquet
 from tokenmill.data.arrays import take_rows
 from tokenmill.data.dataset import open_dataset
+from tokenmill.data.feed import planned_windows
+from tokenmill.data.plan import plan
 from tokenmill.errors import JobFailed
 
 
@@ -75,3 +78,14 @@ def test_take_rows_equals_take():
     for count in (0, 1, 40):
         indices = np.random.default_rng(count).integers(0, 27, count)
         assert take_rows(table, indices) == table.take(indices)
+
+
+def test_reading_ahead_keeps_the_planned_order_and_never_holds_two_windows(tmp_path):
+    ids = np.random.default_rng(0).integers(0, 99, (200, 4096), np.int32)[np.arange(5000) % 200]
+    job = make_job(write_parquet(tmp_path / "a.parquet", {"input_ids": id_lists(ids)}), input={"window_mb": 32})
+    dataset = open_dataset(job)
+    expected = [row for w in dataset.windows() for row in w["row"].to_numpy()[plan(w, dataset.layout, job).order]]
+    items = list(planned_windows(dataset, job, lambda start, stop: np.ones(stop - start, bool), len(ids)))
+    assert [row for table, planned in items for row in table["row"].to_numpy()[planned.order]] == expected
+    sizes = [table.nbytes / 2**20 for table, _ in items]
+    assert len(sizes) == 5 and max(map(sum, pairwise(sizes))) < 1.3 * 32

@@ -68,6 +68,7 @@ class Dataset:
             if pending:
                 blocks.append(pa.Table.from_batches(pending).combine_chunks())
             pending.clear()
+            pa.default_memory_pool().release_unused()  # or it keeps the last window's pages beside the next one's
             pending_bytes = 0
 
         def close_window() -> pa.Table:

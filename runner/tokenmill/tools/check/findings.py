@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenmill.cluster.gpus import Gpu, has_gpu
+from tokenmill.cluster.batch_script import Allocation
+from tokenmill.cluster.gpus import has_gpu
 from tokenmill.cluster.placement import Seat, count_ranks, place_replicas
 from tokenmill.data.dataset import Dataset, open_dataset
 from tokenmill.data.prepare import Preparer
 from tokenmill.data.results import result_schema
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.backends import choose_backend, get_backend, make_setup
+from tokenmill.executors.backends import BACKENDS, choose_backend, get_backend, make_setup
 from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.spec import Job
@@ -62,8 +63,9 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
     uses_gpus = uses_gpus and job.engine.device != "cpu"
 
     backend, reason = choose_backend(job.engine, model, uses_gpus)
-    if job.engine.backend == "auto" and (earlier := recorded_backend(OutputFolder(job.output.path))):
-        backend, reason = earlier, "the results so far came from it"
+    earlier = recorded_backend(OutputFolder(job.output.path))
+    if job.engine.backend == "auto" and earlier in BACKENDS and earlier != backend:
+        backend, reason = earlier, "the job began with it"
     named = job.model_copy(update={"engine": job.engine.model_copy(update={"backend": backend})})
     setup = make_setup(named, model, has_gpu=uses_gpus)
     blueprint = get_backend(backend).inspect(setup)
@@ -101,14 +103,11 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
 def _placement(job: Job, blueprint: Blueprint, on_cluster: bool) -> Findings:
     world_size = blueprint.world_size
     if on_cluster:
-        gpus_per_node = job.slurm.gpus_per_node
-        if gpus_per_node is None:
-            gpus_per_node = 0 if job.engine.device == "cpu" else world_size
-        gpus = tuple(Gpu(str(index), None) for index in range(gpus_per_node))
-        nodes = [Seat(f"node {number + 1}", gpus) for number in range(job.slurm.nodes)]
+        seats = Allocation.of(job, world_size).seats(job.engine.device)
     else:
-        nodes = [Seat.here("cpu" if job.engine.device == "cpu" else "auto")]
-    seats = [node for node in nodes for _ in range(count_ranks(node, world_size, job.replicas))]
+        seat = Seat.here("cpu" if job.engine.device == "cpu" else "auto")
+        seats = [seat] * count_ranks(seat, world_size, job.replicas)
+    num_gpus = sum({seat.node: len(seat.gpus) for seat in seats}.values())
     placement = place_replicas(seats, world_size, job.replicas)
     places = [place for place in placement.places if place]
     return {
@@ -119,7 +118,7 @@ def _placement(job: Job, blueprint: Blueprint, on_cluster: bool) -> Findings:
             {node: [gpu.name for gpu in gpus] for node, gpus in place.gpus_by_node.items()} for place in places
         ],
         "gpus": sum(place.num_gpus for place in places),
-        "unused_gpus": sum(len(node.gpus) for node in nodes) - sum(place.num_gpus for place in places),
+        "unused_gpus": num_gpus - sum(place.num_gpus for place in places),
     }
 
 
