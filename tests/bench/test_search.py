@@ -22,6 +22,7 @@ def search_with(rate_of, max_trials=100):
 def test_given_the_trials_it_covers_the_grid_once():
     search = search_with(lambda point: 100 + point["a"] * point["b"] * point["c"])
     assert search.num_tried == 64
+    assert Search(GRID, OWN, [Trial(settings={}, rate=1)]).next_new() == {"a": 1}
     assert search.winner().settings == {"a": 3, "b": 3, "c": 3}
 
 

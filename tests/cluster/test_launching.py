@@ -111,6 +111,12 @@ def test_srun_gives_one_world_or_a_refusal(slurm, mpich):
     assert "srun --mpi=pmi2" in run(slurm.command(*srun, "--mpi=none", *PROBE), status=1)
 
 
+@pytest.mark.slurm
+def test_between_nodes_mpich_avoids_the_transport_whose_addresses_overflow_srun(slurm, mpich):
+    printed = slurm.run("srun", "--nodes=2", "--mpi=pmi2", *PROBE, env=environment(MPIR_CVAR_DEBUG_SUMMARY="1")).stdout
+    assert "provider: tcp" in printed
+
+
 @pytest.mark.openmpi
 @pytest.mark.parametrize(("mode", "processes"), [("leader", 2), ("orchestrator", 3)])
 def test_mpich_ranks_start_open_mpi_engines_on_their_own_gpus(mpich, open_mpi, no_driver, mode, processes):

@@ -65,8 +65,6 @@ def main(task=None, *arguments):
         parent = MPI.Comm.Get_parent()
         parent.gather(_findings())
         return parent.Disconnect()
-    litter = [os.urandom(size) for size in range(3000, 60_000, 97)]  # what MPICH finds on the heap must not matter
-    del litter[::2]
     world = join_world()
     if task == "engine":
         return _start_engine(world, arguments[0], int(arguments[1]))

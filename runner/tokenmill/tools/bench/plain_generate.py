@@ -15,6 +15,7 @@ import transformers
 Request = tuple[list[int], list[int]]
 
 _MOST_SEQUENCES = 1024
+_KV_SHARE = 0.6  # the rest is for the activations of the prompts
 _MOST_TOKENS_ON_CPU = 65_536  # a host that runs out of memory kills, where a GPU raises
 
 
@@ -46,14 +47,23 @@ def generate(model: Any, batch: list[Request], options: dict[str, Any]) -> float
     return time.perf_counter() - began
 
 
+def room_in_tokens(model: Any) -> int:
+    """A first guess. A batch that outgrows the GPU near its end has wasted minutes."""
+    if model.device.type == "cpu":
+        return _MOST_TOKENS_ON_CPU
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    bytes_per_token = 2 * config.num_hidden_layers * heads * width * model.dtype.itemsize
+    return int(_KV_SHARE * torch.cuda.mem_get_info()[0] / bytes_per_token)
+
+
 def time_requests(model: Any, requests: list[Request], options: dict[str, Any]) -> dict[str, Any]:
     """Batches that ran out of memory are not on the clock."""
     if options["num_beams"] == 1:
         requests = [(ids, [length]) for ids, lengths in requests for length in lengths]
     requests.sort(key=lambda request: len(request[0]), reverse=True)
-    size = _MOST_SEQUENCES
-    if model.device.type == "cpu":
-        size = min(size, _MOST_TOKENS_ON_CPU // max(len(ids) + max(lengths) for ids, lengths in requests))
+    size = min(_MOST_SEQUENCES, room_in_tokens(model) // max(len(ids) + max(lengths) for ids, lengths in requests))
     size = max(1, min(len(requests), size // options["num_beams"]))
     generate(model, [(ids[:16], [4]) for ids, _ in requests[:size]], options)
 

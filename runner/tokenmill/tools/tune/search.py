@@ -54,7 +54,9 @@ class Search:
 
     def __init__(self, grid: Mapping[str, Sequence[Any]], own: Settings, trials: Sequence[Trial] = ()) -> None:
         self.own_values = own
-        points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
+        # In this order the grid's first setting is varied first.
+        combinations = itertools.product(*reversed(list(grid.values())))
+        points = (dict(zip(grid, reversed(values), strict=True)) for values in combinations)
         self._points = [{}, *({key: value for key, value in point.items() if value != own[key]} for point in points)]
         self._candidates: list[Candidate] = []
         for trial in trials:
