@@ -42,6 +42,22 @@ def test_a_mask_decides_what_is_padding_even_when_that_is_eos(tmp_path, tiny_mod
     assert prompts_of(path, tiny_model) == [[5, 2], [5, 2], [5, 6], "bad_attention_mask", "empty_prompt", "null_prompt"]
 
 
+def test_padding_is_removed_from_ids_written_as_json_too(tmp_path, tiny_model):
+    rows = ['"[2, 5]","[0, 1]"', '"[5, 2]",', '"[5]",x', "[x],[1]", ",[1]"]
+    path = write(tmp_path / "a.csv", "\n".join(["input_ids,attention_mask", *rows]))
+    assert prompts_of(path, tiny_model) == [[5], [5, 2], "bad_attention_mask", "bad_prompt", "null_prompt"]
+    path = write(tmp_path / "a.jsonl", lines({"ids": [2, 5]}, {"ids": ["x"]}))
+    assert prompts_of(path, tiny_model, input={"column": "ids", "pad_id": 2}) == [[5], "bad_token_id"]
+
+
+def test_parquet_under_another_name_is_never_passed_over(tmp_path):
+    path = write_parquet(tmp_path / "b.parquet.gzip", {"input_ids": IDS})
+    write_parquet(tmp_path / "a.parquet", {"input_ids": IDS})
+    with pytest.raises(InvalidJob, match=r"b\.parquet\.gzip is Parquet under another name"):
+        read_input(tmp_path)
+    assert len(read_input(path)) == 3 and len(read_input(f"{tmp_path}/*", input={"format": "parquet"})) == 6
+
+
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("dtype", ["<i4", ">i8"])
 def test_npy_with_a_stated_pad(tmp_path, tiny_model, order, dtype):

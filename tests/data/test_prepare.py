@@ -4,7 +4,7 @@ import re
 import pyarrow as pa
 import pytest
 
-from support.data import CONTEXT, LIMITS, make_job, prompts_of, run_table, write_parquet
+from support.data import CONTEXT, LIMITS, echo, make_job, prompts_of, run_table, write_parquet
 from support.jobs import write_bare_model
 from support.models import TINY_VOCAB_SIZE
 from tokenmill.data.dataset import open_dataset
@@ -133,16 +133,24 @@ def test_options_from_columns(prepare):
         "budget": [3.0, None, -1.0, 2.5, 3.0, 3.0],
         "heat": ["0.5", "1", "1", "1", "hot", "0"],
         "ends": [["a"], None, [], [], [], []],
-        "shape": [{"type": "string", "minimum": None}, {"type": "integer", "minimum": 1}, None, None, None, None],
+        "shape": [{"minimum": None, "type": "string"}, {"minimum": 1, "type": "integer"}, None, None, None, None],
     }
     by_row = {"max_tokens": "budget", "temperature": "heat", "stop": "ends", "json_schema": "shape"}
     requests, errors = prepare(columns, sampling={"n": 2, "max_tokens": 7, "columns": by_row})
     assert [(r.max_tokens, r.sampling.temperature, r.sampling.stop, r.sampling.json_schema) for r in requests] == [
         (3, 0.5, ("a",), '{"type": "string"}'),
-        (7, 1.0, (), '{"type": "integer", "minimum": 1}'),
+        (7, 1.0, (), '{"minimum": 1, "type": "integer"}'),
     ]
     assert errors[2] == "bad_option: max_tokens (column budget) should be greater than or equal to 0, not -1.0"
     assert "fractional part" in errors[3] and "'hot'" in errors[4] and "greedy" in errors[5]
+
+
+def test_json_schemas_from_json_lines_stay_as_written(tmp_path, tiny_model):
+    schemas, seen = [{"properties": {"a": {}, "b": {"const": None}}}, {"properties": {"b": {}, "a": {}}}], []
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": "ba", "shape": schema}) for schema in schemas))
+    job = make_job(tmp_path / "a.jsonl", tiny_model, sampling={"json_schema": {"column": "shape"}})
+    run_table(job, lambda request: seen.append(request.sampling.json_schema) or echo(request))
+    assert seen == list(map(json.dumps, schemas))
 
 
 def test_options_from_a_csv(tmp_path, tiny_model):

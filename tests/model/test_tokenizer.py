@@ -65,6 +65,14 @@ def test_all_that_chat_templates_may_use(tiny_model, tmp_path, strip):
         ours.render_chat([{"role": "robot", "content": ""}])
 
 
+def test_content_in_parts_is_its_text(tiny_model):
+    tokenizer = load_tokenizer(locate_model(Engine(model=str(tiny_model))))
+    parts = [{"type": "text", "text": text} for text in USER["content"].partition(" ")]
+    assert tokenizer.render_chat([USER | {"content": parts}]) == tokenizer.render_chat([USER])
+    with pytest.raises(jinja2.TemplateError, match="not text"):
+        tokenizer.render_chat([USER | {"content": [{"type": "image"}]}])
+
+
 def test_there_is_exactly_one_bos(tiny_model):
     tokenizer = load_tokenizer(locate_model(Engine(model=str(tiny_model))))
     rows = tokenizer.encode(["ba", "<s>ba"]) + tokenizer.encode([tokenizer.render_chat([USER])], is_chat=True)

@@ -177,7 +177,7 @@ def _open_readers(files: list[InputFile], job: Job) -> Iterator[tuple[InputFile,
                 if enough_rows <= 0:
                     continue
                 with _blaming(file):
-                    reader = RecordReader(file, job.input, enough_rows)
+                    reader = RecordReader(file, job, enough_rows)
             enough_rows -= reader.num_rows
             yield file, reader
 

@@ -131,7 +131,8 @@ def _expand(filesystem: fs.FileSystem, path: str, job: Job) -> tuple[str, dict[s
     if info.type == fs.FileType.File:
         if info.size == 0:
             return posixpath.dirname(path), {}
-        if (kind := job.input.format or _format(filesystem, path)) is None:
+        kind = job.input.format or _named_format(path) or ("parquet" if _is_parquet(filesystem, path) else None)
+        if kind is None:
             raise ValueError(f"its name ends in none of {', '.join(FORMATS)}. Set input.format")
         return posixpath.dirname(path), {path: kind}
     root = path
@@ -143,10 +144,14 @@ def _expand(filesystem: fs.FileSystem, path: str, job: Job) -> tuple[str, dict[s
         raise FileNotFoundError(f"there is no such file or folder.{did_you_mean(pattern[0], nearby)}")
     formats = {}
     for file in _walk(filesystem, root, pattern, str(job.output.path)):
-        kind = _format(filesystem, file)
-        if (kind is None and not pattern) or (job.input.format and kind not in (None, job.input.format)):
-            log.info("Skipping %s, which is not %s", file, job.input.format or "a data file")
-        elif kind := job.input.format or kind:
+        kind = (job.input.format if pattern else None) or _named_format(file)
+        if kind is None and _is_parquet(filesystem, file):
+            if posixpath.splitext(file)[1]:  # Hive and Trino give their files no suffix; this may be a backup
+                raise ValueError(f"{file} is Parquet under another name. Move it, or use a glob with input.format")
+            kind = "parquet"
+        if kind is None or job.input.format not in (None, kind):
+            log.warning("skipping %s, which is not %s", file, job.input.format or "a data file")
+        else:
             formats[file] = kind
     examples = {kind: file for file, kind in formats.items()}
     if len(examples) > 1:
@@ -195,14 +200,14 @@ def _data_entries(filesystem: fs.FileSystem, folder: str, entries: dict[str, fs.
     return {name: entries[name] for name in names}
 
 
-def _format(filesystem: fs.FileSystem, path: str) -> Format | None:
+def _named_format(path: str) -> Format | None:
     stem, suffix = posixpath.splitext(path.lower())
-    if suffix in _COMPRESSIONS:
-        suffix = posixpath.splitext(stem)[1]
-    if suffix:
-        return FORMATS.get(suffix)
-    with filesystem.open_input_stream(path) as file:  # Hive and Trino name their files without a suffix
-        return "parquet" if file.read(4) == b"PAR1" else None
+    return FORMATS.get(posixpath.splitext(stem)[1] if suffix in _COMPRESSIONS else suffix)
+
+
+def _is_parquet(filesystem: fs.FileSystem, path: str) -> bool:
+    with filesystem.open_input_stream(path, compression=None) as file:
+        return bool(file.read(4) == b"PAR1")
 
 
 def _partitions(path: str, top: str) -> dict[str, str | None]:

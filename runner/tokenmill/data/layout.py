@@ -80,10 +80,11 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: Job) -> Layout:
             )
         kind = found
 
-    is_text = kind != "ids" and not (kind == "json" and next(iter(prompt)) in _ID_NAMES)
-    if is_text and job.input.pad_id is not None:
+    mask = _mask_of(next(iter(prompt)), kind, schema) if kind in ("ids", "json") else None
+    is_padded = mask is not None or job.input.pad_id is not None
+    is_text = kind != "ids" and not (kind == "json" and (is_padded or next(iter(prompt)) in _ID_NAMES))
+    if is_text and is_padded:
         raise InvalidJob("input.pad_id: the prompts are text, not token ids")
-    mask = _mask_of(next(iter(prompt)), schema) if kind == "ids" else None
     if job.output.columns is None:
         carried = [name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)]
     else:
@@ -150,7 +151,7 @@ def _stands_alone(candidate: pa.Field, fields: list[pa.Field]) -> bool:
     return has_header and not looks_like_key and not any(field.type.num_fields or holds_json(field) for field in others)
 
 
-def _mask_of(prompt: str, schema: pa.Schema) -> str | None:
+def _mask_of(prompt: str, prompt_kind: PromptKind, schema: pa.Schema) -> str | None:
     """`attention_mask` belongs to `input_ids` where there is one, as `chosen_attention_mask` to `chosen_input_ids`."""
     if prompt.endswith("input_ids") and prompt.replace("input_ids", MASK) in schema.names:
         name = prompt.replace("input_ids", MASK)
@@ -161,7 +162,7 @@ def _mask_of(prompt: str, schema: pa.Schema) -> str | None:
     kind = schema.field(name).type
     if pa.types.is_null(kind):
         return None
-    if not (pa.types.is_list(kind) and pa.types.is_primitive(kind.value_type)):
+    if prompt_kind == "ids" and not (pa.types.is_list(kind) and pa.types.is_primitive(kind.value_type)):
         raise InvalidJob(f"the column {name} is {kind}, not a list of 0 and 1")
     return name
 

@@ -44,12 +44,14 @@ class PromptReader:
         self._tokenizer = load_tokenizer(model) if layout.is_text else None
 
     def read(self, chunk: pa.Table) -> Prompts:
-        return self._read_ids(chunk) if self._layout.kind == "ids" else self._read_objects(chunk)
+        return self._read_objects(chunk) if self._layout.is_text else self._read_ids(chunk)
 
     def _read_ids(self, chunk: pa.Table) -> Prompts:
-        lists, mask_column = chunk[self._layout.prompt_column].combine_chunks(), self._layout.mask_column
-        masks = None if mask_column is None else chunk[mask_column].combine_chunks()
+        lists, unparsed = _id_lists(chunk, self._layout.prompt_column)
+        mask_column = self._layout.mask_column
+        masks, unparsed_masks = (None, {}) if mask_column is None else _id_lists(chunk, mask_column)
         ids, misfit = unpad(lists, masks, self._job.input.pad_id)
+        misfit[list(unparsed_masks)] = True
         problems: Problems = {}
         for flags, problem in (
             (misfit, ("bad_attention_mask", f"{mask_column} should have a 0 or a 1 for each id")),
@@ -57,7 +59,7 @@ class PromptReader:
             (to_flags(lists.is_null()), ("null_prompt", "the prompt is null")),
         ):
             problems |= dict.fromkeys(np.flatnonzero(flags).tolist(), problem)
-        return Prompts(ids, problems, set())
+        return Prompts(ids, problems | unparsed, set())
 
     def _read_objects(self, chunk: pa.Table) -> Prompts:
         rows: list[list[int]] = [[] for _ in range(len(chunk))]
@@ -71,8 +73,6 @@ class PromptReader:
                 if self._layout.kind == "json" and isinstance(prompt, list) and not isinstance(prompt[0], dict):
                     rows[index] = _checked_ids(prompt)
                     continue
-                if self._tokenizer is None:
-                    raise BadRow("bad_prompt", f"expected a list of token ids, not {prompt!r:.60}")
                 is_chat = isinstance(prompt, list)
                 text = self._checked_text(self._render_chat(prompt) if isinstance(prompt, list) else prompt)
                 if ids := self._encode_part(text, is_chat):
@@ -150,6 +150,20 @@ class PromptReader:
         return "row_too_large", f"the prompt is larger than input.max_row_mb ({self._job.input.max_row_mb:g} MiB)"
 
 
+def _id_lists(chunk: pa.Table, name: str) -> tuple[pa.ListArray, Problems]:
+    """A column of lists as it is, or one that holds them as JSON parsed, with nulls where that fails."""
+    if pa.types.is_list(chunk.field(name).type):
+        return chunk[name].combine_chunks(), {}
+    rows: list[list[int] | None] = [None] * len(chunk)
+    problems: Problems = {}
+    for index, value in enumerate(_values(chunk, name)):
+        try:
+            rows[index] = None if value is None else _checked_ids(_parsed(value))
+        except BadRow as error:
+            problems[index] = error.args
+    return pa.array(rows, pa.list_(pa.int64())), problems
+
+
 def _values(chunk: pa.Table, name: str) -> list[Any]:
     """Parquet can hold what Python cannot, such as a string that is not UTF-8."""
     try:
@@ -168,7 +182,9 @@ def _parsed(prompt: Any) -> Any:
         raise BadRow("bad_prompt", f"expected a list in JSON, not {prompt!r:.60}") from None
 
 
-def _checked_ids(ids: list[Any]) -> list[int]:
+def _checked_ids(ids: Any) -> list[int]:
+    if not isinstance(ids, list):
+        raise BadRow("bad_prompt", f"expected a list of token ids, not {ids!r:.60}")
     for position, value in enumerate(ids):
         if type(value) is not int or abs(value) >= 2**63:
             raise BadRow("bad_token_id", f"token {position} is {value!r:.60}, which is not a token id")

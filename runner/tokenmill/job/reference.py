@@ -26,7 +26,7 @@ _COLUMN = {
 
 def json_schema() -> Schema:
     """For editors. Nothing is required in it, because a file may extend another or be a profile."""
-    schema: Schema = json.loads(json.dumps(Job.model_json_schema()), object_hook=_allow_unquoted_numbers)
+    schema: Schema = json.loads(json.dumps(Job.model_json_schema()), object_hook=_for_editors)
     for name, option in schema["$defs"]["Sampling"]["properties"].items():
         if name not in JOB_WIDE_OPTIONS:
             notes = {key: option.pop(key) for key in ("title", "description", "default") if key in option}
@@ -63,8 +63,11 @@ def generated_files(docs: Path) -> dict[Path, str]:
     }
 
 
-def _allow_unquoted_numbers(field: Schema) -> Schema:
+def _for_editors(field: Schema) -> Schema:
     """Where a string is wanted, the loader takes a number as it was typed."""
+    field |= {
+        key: float(field[key]) for key in _BOUNDS if isinstance(field.get(key), int) and field["type"] == "number"
+    }
     is_free_text = field.get("type") == "string" and not field.keys() & {"enum", "const"}
     return field | {"type": ["string", "number"]} if is_free_text else field
 

@@ -38,6 +38,7 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], generate: bool, variables: dict[str, Any]) -> str:
         """Up to where the answer starts: a new assistant turn, or the end of the text of a last one."""
+        messages = list(map(_with_plain_content, messages))
         last = messages[-1]
         is_answered = last.get("role") == "assistant"
         variables = {"add_generation_prompt": not is_answered, **variables}
@@ -51,6 +52,16 @@ class ChatTemplate:
         if not mark:
             _refuse("it drops the last message, so that cannot be continued")
         return text if rest.startswith(" ") else text.rstrip()
+
+
+def _with_plain_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Given OpenAI's list of parts, many templates would print it as Python does."""
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        _refuse("a message holds a part that is not text")
+    return message | {"content": "".join(part["text"] for part in parts)}
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:

@@ -12,7 +12,7 @@ from tokenmill.data.columns import common_field, holds_json, json_field
 from tokenmill.data.files import InputFile
 from tokenmill.data.formats import BATCH_BYTES, Wanted, text
 from tokenmill.data.layout import PROMPT_NAMES
-from tokenmill.job.io import Input
+from tokenmill.job.spec import Job
 
 MAX_COLUMNS = 4096
 WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -22,10 +22,11 @@ WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 class RecordReader:
     """Reads the file once to count its rows and find its types, stopping once it has `enough_rows`."""
 
-    def __init__(self, file: InputFile, settings: Input, enough_rows: float) -> None:
-        self._file, self._max_chars = file, int(settings.max_row_mb * 2**20)
+    def __init__(self, file: InputFile, job: Job, enough_rows: float) -> None:
+        self._file, self._max_chars = file, int(job.input.max_row_mb * 2**20)
         self._is_table = file.format in ("csv", "tsv")
-        self._prompt_names = {settings.column, *PROMPT_NAMES}
+        self._prompt_names = {job.input.column, *PROMPT_NAMES}
+        self._schema_column = job.sampling.columns.get("json_schema")
         self.num_rows = 0
         fields: dict[str, pa.Field] = {}
         for records in self._blocks():
@@ -51,6 +52,8 @@ class RecordReader:
                 return
 
     def _infer(self, name: str, values: list[Any]) -> pa.Field:
+        if name == self._schema_column and not self._is_table:
+            return json_field(name)  # a struct would give all schemas one order of properties
         try:
             kind = pa.array(values).type
         except (pa.ArrowException, OverflowError, UnicodeError):

@@ -17,6 +17,8 @@ from tokenmill.executors.batches import TOKEN_IDS
 from tokenmill.job.spec import Job
 
 _CHUNK_BYTES = 2**22
+_EARLY_CHUNKS = 4
+"""The start of the input stands for all of it in input order."""
 _EXAMPLES = 3
 
 
@@ -52,10 +54,12 @@ def survey_rows(job: Job, dataset: Dataset, preparer: Preparer, special: Special
     """Examines about `sample_rows`, in runs spread evenly over the planned order."""
     survey, every = RowSurvey(), math.ceil(dataset.num_rows / sample_rows)
     most_rows = max(1, min(4096, sample_rows // 16))
-    planned, arrival, num_chunks = _Sharing(), _Sharing(), 0
+    planned, arrival, num_chunks, num_early_chunks = _Sharing(), _Sharing(), 0, 0
     for window in dataset.windows():
         sizes = np.maximum(row_bytes(window), _CHUNK_BYTES // most_rows)
-        for start, stop in split_by_size(sizes, _CHUNK_BYTES)[:16]:
+        for start, stop in split_by_size(sizes, _CHUNK_BYTES):
+            if (num_early_chunks := num_early_chunks + 1) > _EARLY_CHUNKS:
+                break
             requests = preparer.prepare(window.slice(start, stop - start)).requests
             arrival.add(requests["input_ids"])
             if survey.first_prompt is None and len(requests):
