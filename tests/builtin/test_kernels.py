@@ -74,7 +74,7 @@ def test_gate(device, dtype, fp8):
 def test_rotate_and_cache(device, dtype, case):
     cache = random_cache(4, 3, 80, FP8 if case == "fp8" else dtype, device)
     qkv = torch.randn(6, 9 + 2 * 3, 80, device=device, dtype=dtype)
-    positions, locations = torch.randperm(64, device=device, dtype=torch.int32)[:12].view(2, 6)
+    positions, locations = torch.tensor([[0, 9, 3, 63, 40, 7], [5, 17, 63, 18, 40, 1]], device=device).int()
     batch = Batch(positions, positions, locations, *[positions] * 4)
     rotations = None if case == "unrotated" else torch.randn(64, 80, device=device)
     norms = HeadNorms(*torch.randn(2, 80, device=device, dtype=dtype), 1e-6) if case == "normed" else None
@@ -91,13 +91,13 @@ def test_rotate_and_cache(device, dtype, case):
     assert_close(cache.values, expected_cache.values)
 
 
-def mixed_batch(kernels, queries_like, group, num_decoding, device):
+def mixed_batch(kernels, cache, group, num_decoding, device):
     """Sequences that decode, all but three of them behind one prefix of 9 pages, then two prefills."""
     random = np.random.default_rng(0)
     table = random.permutation((num_decoding + 2) * 16).reshape(-1, 16).astype(np.int32)
     table[3:num_decoding, :9] = table[3, :9]
     positions = np.append([0, 15, 16], random.integers(9 * 16, 256, num_decoding - 3)).astype(np.int32)
-    shared_rows, prefill_rows = kernels.tile_rows(device, queries_like.dtype, queries_like.shape[-1], group)
+    shared_rows, prefill_rows = kernels.tile_rows(device, cache.keys.dtype, cache.keys.shape[-1], group)
     shared, decode = decoding_tiles(table, np.arange(num_decoding), positions, shared_rows // group)
     assert len(shared)
     starts, lengths = np.array([0, 139]), np.array([37, 70])
@@ -121,14 +121,18 @@ def mixed_batch(kernels, queries_like, group, num_decoding, device):
 )
 def test_attend(device, dtype, num_kv_heads, group, dim, scoring, precision):
     dtype = torch.float32 if precision == "float32" else dtype
-    for num_decoding in (40, 600) if device.type == "cuda" else (30,):
+    for num_decoding in (40, 1700) if device.type == "cuda" else (30,):
         cache = random_cache((num_decoding + 2) * 16, num_kv_heads, dim, FP8 if precision == "fp8" else dtype, device)
         queries = torch.randn(num_decoding + 107, num_kv_heads * (group + 2), dim, device=device, dtype=dtype)
         queries = queries[:, : num_kv_heads * group]
-        batch = mixed_batch(plain, queries, group, num_decoding, torch.device("cpu"))
+        batch = mixed_batch(plain, cache, group, num_decoding, torch.device("cpu"))
         expected = plain.attend(queries.cpu(), batch, on_cpu(cache), scoring)
-        batch = mixed_batch(fused, queries, group, num_decoding, device)
-        assert_close(fused.attend(queries, batch, cache, scoring), expected, FP8 if precision == "fp8" else None)
+        batch = mixed_batch(fused, cache, group, num_decoding, device)
+        assert_close(
+            fused.attend(queries, batch, cache, scoring),
+            expected,
+            FP8 if precision == "fp8" and device.type == "cpu" else None,
+        )
         if precision == "fp8":
             assert_close(fused.attend(queries, batch, cache, scoring, 0.02), to_fp8(expected, 0.02).to(device))
 

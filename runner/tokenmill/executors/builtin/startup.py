@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.builtin.blueprint import inspect, is_llama
+from tokenmill.executors.builtin.blueprint import inspect
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.memory import GIB, affordable_pages, rehearse_forward
 from tokenmill.executors.builtin.device.worker import Worker
+from tokenmill.executors.builtin.models.architectures import is_llama
 from tokenmill.executors.builtin.models.loading import load_model
 from tokenmill.executors.builtin.models.shard import Shard, join_shards
 from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS

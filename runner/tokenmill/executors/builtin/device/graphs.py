@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenmill.executors.builtin.device.transfer import upload
 from tokenmill.executors.builtin.scheduling.pages import Ints
+from tokenmill.executors.builtin.scheduling.scheduler import PRODUCT_TILE_TOKENS
 
 MAX_GRAPH_TOKENS = 2048
 MAX_GRAPHS = 96
@@ -61,7 +62,7 @@ class Graphs:
 
 
 def _round_tokens(count: int) -> int:
-    granule = max(8, 1 << max((count - 1).bit_length() - 4, 0))  # at most an eighth is padding
+    granule = 8 if count <= 64 else 32 if count <= 2 * PRODUCT_TILE_TOKENS else PRODUCT_TILE_TOKENS
     return -(-count // granule) * granule
 
 

@@ -27,7 +27,7 @@ class Worker:
         self.sampler = Sampler(model, sampling, device)
         self.graphs: Graphs | None = None
         shape = model.shape
-        rows = kernels_for(device).tile_rows(device, shape.dtype, shape.head_dim, shape.group_size)
+        rows = kernels_for(device).tile_rows(device, shape.kv_dtype, shape.head_dim, shape.group_size)
         self.tile_sizes = TileSizes(*(count // shape.group_size for count in rows))
         self.page_bytes = (
             shape.num_layers * 2 * shape.num_kv_heads * PAGE_TOKENS * shape.head_dim * shape.kv_dtype.itemsize

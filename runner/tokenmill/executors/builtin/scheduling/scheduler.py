@@ -10,6 +10,8 @@ from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS, Ints
 from tokenmill.executors.builtin.scheduling.rows import Row, Sequence
 from tokenmill.executors.builtin.scheduling.slots import Indices, Slots
 
+PRODUCT_TILE_TOKENS = 128  # a GPU's matrix product costs as much for a part of this many tokens as for all
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -147,7 +149,7 @@ class Scheduler:
         own_pages = int(self._expected_pages(num_prompt, num_generated, row.request.max_tokens)) - length // PAGE_TOKENS
         count = min(len(cohort), self.slots.num_free, (spare_pages - common_pages) // max(own_pages, 1))
         fewest = len(cohort) if row.is_beam_search else 1
-        if count < fewest and self.slots.sequences:
+        if (count < fewest and self.slots.sequences) or self._would_waste_a_tile(spare_pages):
             return None
         count = max(count, fewest)
 
@@ -159,6 +161,11 @@ class Scheduler:
         if row.started_at is None:
             row.started_at, row.num_reused_tokens = time.monotonic(), len(cached) * PAGE_TOKENS
         return common_pages + count * own_pages
+
+    def _would_waste_a_tile(self, spare_pages: int) -> bool:
+        """Whether one more sequence would start a tile of the products that the spare pages cannot half fill."""
+        num_tiles, rest = divmod(len(self.slots.sequences), PRODUCT_TILE_TOKENS)
+        return num_tiles > 1 and not rest and spare_pages < (self._pool.capacity - spare_pages) / num_tiles / 2
 
     def _schedule_prefill(self, room: int) -> Prefill:
         first = self._prefilling[0]

@@ -53,10 +53,19 @@ def rotate_and_cache(
     if rotations is not None:
         cos, sin = rotations.index_select(0, batch.positions)[:, None].chunk(2, dim=2)
         low, high = qkv[:, :-num_kv_heads].chunk(2, dim=2)
-        qkv[:, :-num_kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+        low_sin = low * sin
+        low.mul_(cos).addcmul_(high, sin, value=-1)
+        high.mul_(cos).add_(low_sin)
     if cache.keys.dtype == FP8:
         keys, values = to_fp8(keys, cache.key_scale), to_fp8(values, cache.value_scale)
-    pages, offsets = batch.locations // page_size, batch.locations % page_size
-    cache.keys[pages, :, offsets] = keys
-    cache.values[pages, :, offsets] = values
+
+    if "cache lines" not in batch.memo:
+        pages, offsets = batch.locations.long() // page_size, batch.locations % page_size
+        lines = (pages[:, None] * num_kv_heads + torch.arange(num_kv_heads)) * page_size + offsets[:, None]
+        batch.memo["cache lines"] = lines.flatten(), pages[offsets == 0]
+    lines, fresh_pages = batch.memo["cache lines"]
+    for stored, new in ((cache.keys, keys), (cache.values, values)):
+        words = stored.view(torch.int32)  # torch indexes few of its float types, and these copy faster
+        words.index_fill_(0, fresh_pages, 0)  # `attend` reads whole pages, and no mask hides an earlier row's NaN
+        words.flatten(0, 2).index_copy_(0, lines, new.flatten(0, 1).view(torch.int32))
     return queries
