@@ -60,5 +60,6 @@ def test_pip_installs_the_local_extra_from_git(tmp_path, tiny_model):
     import torch
 
     python = make_environment(tmp_path / "env")
-    install(python, f"tokenmill[local] @ git+{ROOT.as_uri()}", f"torch=={torch.__version__.partition('+')[0]}")
+    source = ROOT.as_uri().replace("file://", "file://localhost")  # older releases of pip insist on a host
+    install(python, f"tokenmill[local] @ git+{source}", f"torch=={torch.__version__.partition('+')[0]}")
     assert_runs_a_job(python, tmp_path / "elsewhere", tiny_model)
