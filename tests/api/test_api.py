@@ -54,7 +54,7 @@ def test_a_warm_up_and_streaming_leave_no_trace_in_the_figures(tmp_path):
     stats = supervise(job, RunOptions(streaming=True, warmup=Warmup(rows=7, prompt_tokens=9, max_tokens=4)))
     ((warm_up, *_),) = read_traces(tmp_path)
     assert len(warm_up["rows"]) == 7
-    assert (stats["rows"], stats["output_tokens"], stats["engine"]["counters"]["generated_tokens"]) == (20, 160, 160)
+    assert (stats["rows"], stats["output_tokens"], stats["counters"]["generated_tokens"]) == (20, 160, 160)
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,8 @@ from typing import IO
 
 import psutil
 
+from tokenmill.engine.imports import with_our_imports
+
 _GRACE_SECONDS = 3.0  # between SIGTERM and SIGKILL: a launcher needs it to end its workers on other nodes
 _SCRATCH_VARIABLE = "TOKENMILL_SCRATCH"  # a kept command's own keepers work inside its folder, so that theirs go too
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -42,7 +44,7 @@ class KeptProcess:
         self._scratch = scratch
         self._keeper = subprocess.Popen(
             [sys.executable, "-m", __name__, str(scratch), *argv],
-            env={**environment, _SCRATCH_VARIABLE: str(scratch)},
+            env={**with_our_imports(environment), _SCRATCH_VARIABLE: str(scratch)},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

@@ -26,7 +26,7 @@ from tokenmill.engine.channel import (
     Pulse,
     decode_setup,
 )
-from tokenmill.engine.pandas_guard import keep_pandas_out
+from tokenmill.engine.imports import find_own_backend_here, keep_pandas_out
 from tokenmill.errors import InvalidJob, TokenmillError
 from tokenmill.executors.backends import get_backend
 from tokenmill.executors.protocol import Executor, leads
@@ -86,6 +86,7 @@ def _connect(path: str, inbox: queue.SimpleQueue[Parcel]) -> Channel:
 def main(socket_path: str) -> None:
     faulthandler.enable()
     keep_pandas_out()
+    os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, not for a backend's own
     signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("tokenmill").setLevel(logging.INFO)
@@ -93,6 +94,7 @@ def main(socket_path: str) -> None:
     channel = None
     try:
         setup = decode_setup(os.environ[SETUP_VARIABLE])
+        find_own_backend_here(setup.engine.backend)
         executor = get_backend(setup.engine.backend).load(setup)
         if leads(executor):
             channel = _connect(socket_path, inbox)

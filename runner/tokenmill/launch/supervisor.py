@@ -15,11 +15,13 @@ from typing import IO, Any
 
 from pydantic import ValidationError
 
+from tokenmill.cluster.gpus import has_gpu
 from tokenmill.cluster.mpi import rank_command
 from tokenmill.cluster.placement import Seat, count_ranks
 from tokenmill.engine.clock import WatchClock
+from tokenmill.engine.imports import find_own_backend_here
 from tokenmill.engine.keeper import KeptProcess, make_scratch
-from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly
+from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
 from tokenmill.launch.supervised import Desk, Orders
@@ -45,29 +47,37 @@ def supervise(job: Job, options: RunOptions | None = None) -> dict[str, Any]:
 
 
 def run_to_the_end(job: Job, options: RunOptions, started_at: float) -> Outcome:
-    num_ranks = _count_ranks(job, options)
-    fruitless_starts, most_rows = 0, 0
+    num_ranks, out = _count_ranks(job, options), OutputFolder(job.output.path)
+    fruitless_starts, most_rows, has_begun = 0, 0, False
     with _counting_stop_signals() as stop_signals:
         while True:
             with Ranks(job, num_ranks, Orders(options=options, started_at=started_at)) as ranks:
                 outcome = ranks.watch(stop_signals)
-            if outcome.exit_status != StoppedEarly.exit_status:
+            was_asked_to_stop = stop_signals or out.stop_flag.exists()
+            if outcome.exit_status != StoppedEarly.exit_status or (outcome.is_final and was_asked_to_stop):
                 return outcome
-            if outcome.is_final and (stop_signals or OutputFolder(job.output.path).stop_flag.exists()):
-                return outcome
-            if stop_signals:
-                return Outcome.of(StoppedEarly("stopped early. The same command resumes the job"))
-            if outcome.is_final:  # nobody asked: it is how ranks end when their launcher, or one of them, dies
-                outcome = _loss(_LOST)
+            # Ranks also stop unasked when their launcher, or one of them, dies.
+            cause = _LOST if outcome.is_final else outcome.message
             if ranks.committed_rows is not None:
-                options = dataclasses.replace(options, overwrite=False, retry_errors=False)
+                options, has_begun = dataclasses.replace(options, overwrite=False, retry_errors=False), True
             fruitless_starts = 0 if (ranks.committed_rows or 0) > most_rows else fruitless_starts + 1
             most_rows, started_at = max(most_rows, ranks.committed_rows or 0), time.time()
-            if fruitless_starts == MAX_FRUITLESS_STARTS:
-                return Outcome.of(
-                    JobFailed(f"{outcome.message}. Giving up: {fruitless_starts} starts committed nothing")
-                )
-            log.warning("%s. Starting the ranks again", outcome.message)
+            if stop_signals or fruitless_starts == MAX_FRUITLESS_STARTS:
+                break
+            log.warning("%s. Starting the ranks again", cause)
+    stats = _stats_so_far(out) if has_begun else None
+    if stop_signals:
+        return Outcome.of(StoppedEarly("stopped early. The same command resumes the job"), stats=stats)
+    return Outcome.of(JobFailed(f"{cause}. Giving up, as {fruitless_starts} starts committed nothing"), stats=stats)
+
+
+def _stats_so_far(out: OutputFolder) -> dict[str, Any] | None:
+    """In place of a rank 0 that did not live to write them."""
+    from tokenmill.stats.finish import report_now
+
+    with contextlib.suppress(TokenmillError):
+        return report_now(out)
+    return None
 
 
 def _count_ranks(job: Job, options: RunOptions) -> int:
@@ -76,8 +86,10 @@ def _count_ranks(job: Job, options: RunOptions) -> int:
     if job.replicas == "auto" and len(seat.gpus) > 1:
         from tokenmill.executors.backends import get_backend
         from tokenmill.loop.preflight import resolve_setup
+        from tokenmill.model.files import locate_model
 
-        setup, _ = resolve_setup(job, options, [seat])
+        find_own_backend_here(job.engine.backend)
+        setup, _ = resolve_setup(job, locate_model(job.engine), options, has_gpu=has_gpu(job.engine.device))
         world_size = get_backend(setup.engine.backend).inspect(setup).world_size
     count = count_ranks(seat, world_size, job.replicas)
     if count > MAX_LOCAL_RANKS:

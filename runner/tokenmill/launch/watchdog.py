@@ -13,6 +13,7 @@ import subprocess
 import sys
 
 from tokenmill.engine.clock import WatchClock
+from tokenmill.engine.imports import with_our_imports
 
 _MARGIN_SECONDS = 6.0  # for the rank to leave MPI, after its last beat
 
@@ -24,7 +25,7 @@ class Watchdog:
         argv = [sys.executable, "-m", __name__, str(os.getpid()), str(stall_seconds)]
         watched, self._pipe = os.pipe()
         os.set_blocking(self._pipe, False)
-        self._process = subprocess.Popen(argv, stdin=watched, start_new_session=True)
+        self._process = subprocess.Popen(argv, env=with_our_imports(os.environ), stdin=watched, start_new_session=True)
         os.close(watched)
 
     def feed(self) -> None:

@@ -5,12 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenmill.engine.clock import WatchClock
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import StoppedEarly, TokenmillError
 from tokenmill.loop.handout import Load
 from tokenmill.loop.messages import Assignment, Chunk, Farewell, News, Notice, Ping, Pong, Report, Spent, Stop
 from tokenmill.store.progress import ReplicaStatus
 
 log = logging.getLogger(__name__)
+
+
+class RanksLost(StoppedEarly):
+    """No replica is left, though not all have failed: a fresh start might do better."""
 
 
 @dataclass
@@ -34,8 +38,8 @@ class Member:
         return bool(self.report and self.report.num_chunks == self.num_chunks)
 
     @property
-    def is_loading(self) -> bool:
-        return self.report is None or self.report.state == "loading"
+    def has_engine(self) -> bool:
+        return self.report is not None and self.report.state in ("running", "idle")
 
     def __str__(self) -> str:
         return f"rank {self.rank} on {self.node}" + ("" if self.replica is None else f" (replica {self.replica})")
@@ -50,9 +54,21 @@ class Crew:
         """How many sequences each of them wants, in the order in which they asked."""
         self.new_loads: dict[int, Load] = {}
         """Those that the hand-out has yet to hear of."""
-        self.failures: list[TokenmillError] = []
         self.clock = WatchClock()
         self._send = send
+        self._last_failure: TokenmillError | None = None
+        self._is_stopping = False
+
+    @property
+    def is_any_loading(self) -> bool:
+        return not all(member.has_engine for member in self.working.values())
+
+    def insist_on_a_replica(self) -> None:
+        if self.working:
+            return
+        if self._last_failure and all(member.fate in (None, "retired") for member in self.members):
+            raise self._last_failure
+        raise RanksLost("no replica is left")
 
     def assign(self, rank: int, assignment: Assignment) -> None:
         member = self.working[rank] = self.members[rank]
@@ -68,6 +84,7 @@ class Crew:
             self._send(rank, Spent())
 
     def announce_stop(self) -> None:
+        self._is_stopping = True
         for member in self.members:
             self._send(member.rank, Stop())
 
@@ -88,9 +105,8 @@ class Crew:
             log.warning("replica %s on %s: %s", member.replica, member.node, news.text)
         elif isinstance(news, Farewell):
             self._remove(member, "retired" if news.failure else "stopped")
-            if news.failure:
-                self.failures.append(news.failure)
-            if news.failure and self.working:  # the last one's failure is the job's
+            self._last_failure = news.failure or self._last_failure
+            if news.failure and (self.working or self._is_stopping):  # else its failure is about to be the job's
                 log.warning("replica %s on %s is retired: %s", member.replica, member.node, news.failure)
 
     def silent_for(self, seconds: float) -> list[Member]:

@@ -1,12 +1,24 @@
 """How a run ended, in a form that can pass from rank 0 to whoever started it."""
 
+import logging
 from typing import Any
 
 from pydantic import BaseModel
 
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError, TooManyErrorRows
 
+log = logging.getLogger(__name__)
+
 _ERRORS = {error.exit_status: error for error in (JobFailed, InvalidJob, TooManyErrorRows, StoppedEarly)}
+
+
+def as_failure(error: Exception) -> TokenmillError:
+    """What to tell the user. Only a fault of our own gets a traceback."""
+    if isinstance(error, TokenmillError):
+        return error
+    if not isinstance(error, OSError | MemoryError):
+        log.error("an unexpected error", exc_info=error)
+    return JobFailed(f"{type(error).__name__}: {error}")
 
 
 class Outcome(BaseModel):

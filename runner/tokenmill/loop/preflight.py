@@ -17,7 +17,7 @@ from tokenmill.executors.backends import BACKENDS, choose_backend, get_backend, 
 from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.job.spec import Job
 from tokenmill.loop.options import RunOptions
-from tokenmill.model.files import locate_model
+from tokenmill.model.files import ModelFiles, locate_model
 from tokenmill.stats.wording import counted
 from tokenmill.store.fingerprint import Fingerprint, job_fingerprint
 from tokenmill.store.folder import OutputFolder
@@ -39,7 +39,8 @@ class Preflight:
 
 def preflight(job: Job, options: RunOptions, seats: Sequence[Seat]) -> Preflight:
     dataset = open_dataset(job)
-    setup, reason = resolve_setup(job, options, seats)
+    has_gpu = any(gpu.uuid for seat in seats for gpu in seat.gpus)
+    setup, reason = resolve_setup(job, locate_model(job.engine), options, has_gpu=has_gpu)
     backend = get_backend(setup.engine.backend)
     blueprint = backend.inspect(setup)
     placement = place_replicas(seats, blueprint.world_size, job.replicas)
@@ -49,15 +50,14 @@ def preflight(job: Job, options: RunOptions, seats: Sequence[Seat]) -> Preflight
         blueprint = backend.inspect(setup)
     _refuse_bad_beginning(job, dataset, Preparer(job, dataset.layout, setup.model, blueprint.limits))
     schema = result_schema(job, dataset.layout)
-    fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=_have_gpus(seats))
+    fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=has_gpu)
     hardware = f"{counted(places[0].num_gpus, 'GPU')} each" if places[0].num_gpus else "the CPU"
     note = f"{counted(len(places), 'replica')} on {hardware}; backend {setup.engine.backend}, as {reason}"
     return Preflight(dataset, setup, blueprint, placement.places, fingerprint, (note, *placement.notes))
 
 
-def resolve_setup(job: Job, options: RunOptions, seats: Sequence[Seat]) -> tuple[Setup, str]:
+def resolve_setup(job: Job, model: ModelFiles, options: RunOptions, *, has_gpu: bool) -> tuple[Setup, str]:
     """With the reason for its backend. A resumed job keeps the one that it began with."""
-    model, has_gpu = locate_model(job.engine), _have_gpus(seats)
     backend, reason = choose_backend(job.engine, model, has_gpu)
     if job.engine.backend == "auto" and not options.overwrite:
         recorded = recorded_backend(OutputFolder(job.output.path))
@@ -65,10 +65,6 @@ def resolve_setup(job: Job, options: RunOptions, seats: Sequence[Seat]) -> tuple
             backend, reason = recorded, "the job began with it"
     job = job.model_copy(update={"engine": job.engine.model_copy(update={"backend": backend})})
     return make_setup(job, model, has_gpu=has_gpu, streaming=options.streaming), reason
-
-
-def _have_gpus(seats: Sequence[Seat]) -> bool:
-    return any(gpu.uuid for seat in seats for gpu in seat.gpus)
 
 
 def _refuse_bad_beginning(job: Job, dataset: Dataset, preparer: Preparer) -> None:

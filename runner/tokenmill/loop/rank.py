@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, NoReturn
 from tokenmill.cluster.mpi import join_world
 from tokenmill.cluster.placement import Seat
 from tokenmill.engine.clock import WatchClock
-from tokenmill.engine.pandas_guard import keep_pandas_out
+from tokenmill.engine.imports import find_own_backend_here, keep_pandas_out
 from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.spec import Job
 from tokenmill.loop import replica
-from tokenmill.loop.coordinator import FAREWELL_SECONDS, Coordinator
+from tokenmill.loop.coordinator import Coordinator
 from tokenmill.loop.display import Display
+from tokenmill.loop.lookout import FAREWELL_SECONDS, SILENCE_MARGIN_SECONDS
 from tokenmill.loop.messages import Dismissal, Interrupted, News, Order, Ping, Pong, Stop
 from tokenmill.loop.options import RunOptions
-from tokenmill.loop.outcome import Outcome
+from tokenmill.loop.outcome import Outcome, as_failure
 from tokenmill.loop.overseer import Overseer
 from tokenmill.loop.post import Inbox, Post
 
@@ -44,11 +45,12 @@ def run_rank(job: Job | TokenmillError, options: RunOptions, overseer: Overseer)
     seats = _gather_seats(comm, job)
     signal.alarm(0)
     display = Display(quiet=options.quiet)
-    logging.getLogger("tokenmill").addHandler(display)
+    logging.basicConfig(handlers=[display], format="%(message)s", force=True)
     logging.getLogger("tokenmill").setLevel(logging.INFO)
     if isinstance(seats, TokenmillError):
         _leave(comm.bcast(overseer.conclude(Outcome.of(seats)) if comm.rank == 0 else None))
     assert isinstance(job, Job)
+    find_own_backend_here(job.engine.backend)
     try:
         Rank(comm, job, options, seats, overseer, display).run()
     except Exception:
@@ -85,7 +87,7 @@ class Rank:
         self._coordinator = None if comm.rank else Coordinator(job, options, seats, overseer, display, self._post.send)
         self._coordinator_node = seats[0].node
         # Rank 1 speaks for them all, unless it is frozen too.
-        self._patience_seconds = job.engine.stall_seconds + (3 if comm.rank == 1 else 3 + FAREWELL_SECONDS)
+        self._patience_seconds = job.engine.stall_seconds + SILENCE_MARGIN_SECONDS * (1 if comm.rank == 1 else 2)
         self._clock = WatchClock()
         self._pinged_at, self._has_answer = 0.0, True
         self._is_interrupted = False
@@ -103,13 +105,13 @@ class Rank:
                 elif isinstance(message, Order):
                     self._orders.put(message)
                 elif self._coordinator:
-                    self._coordinator.inbox.put((sender, message))
+                    self._coordinator.lookout.inbox.put((sender, message))
             self._heed_signals()
             self._watch_coordinator()
 
     def _tell(self, news: News) -> None:
         if self._coordinator:
-            self._coordinator.inbox.put((0, news))
+            self._coordinator.lookout.inbox.put((0, news))
         else:
             self._post.send(0, news)
 
@@ -117,8 +119,7 @@ class Rank:
         try:
             outcome = coordinator.run()
         except Exception as error:
-            log.exception("the coordinator met an unexpected error")
-            outcome = Outcome.of(JobFailed(f"{type(error).__name__}: {error}"))
+            outcome = Outcome.of(as_failure(error))
         self._display.erase_bar()
         exit_status = self._overseer.conclude(outcome)
         is_orderly = all(member.has_said_farewell for member in coordinator.crew.members)

@@ -1,7 +1,6 @@
 """One replica: prepares the chunks that it is given, has its engine run them, and commits the results."""
 
 import dataclasses
-import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -10,16 +9,14 @@ import pyarrow as pa
 
 from tokenmill.data.prepare import Prepared, Preparer
 from tokenmill.data.results import Finisher
-from tokenmill.errors import JobFailed, TokenmillError
 from tokenmill.executors.protocol import Limits
 from tokenmill.loop.handout import Appetite
 from tokenmill.loop.messages import Assignment, Chunk, Farewell, News, Notice, Order, Report, Spent, State, Stop
+from tokenmill.loop.outcome import as_failure
 from tokenmill.loop.post import Inbox
 from tokenmill.loop.steady_engine import SteadyEngine
 from tokenmill.stats.recorder import ReplicaRecorder
 from tokenmill.store.writer import PartWriter
-
-log = logging.getLogger(__name__)
 
 MAX_HELD_BYTES = 192 << 20
 CLOSE_SECONDS = 5.0
@@ -41,13 +38,8 @@ def serve(inbox: Inbox[Order], tell: Callable[[News], None]) -> None:
                     engine = SteadyEngine(order, recorder, inbox.wake, warn=lambda text: tell(Notice(text)))
                     engine_stack.callback(engine.close, CLOSE_SECONDS)
                     Replica(order, engine, inbox, tell).run()
-        except TokenmillError as error:
-            failure = error
-        except OSError as error:
-            failure = JobFailed(str(error))
         except Exception as error:
-            log.exception("a replica met an unexpected error")
-            failure = JobFailed(f"{type(error).__name__}: {error}")
+            failure = as_failure(error)
         tell(Farewell(failure))
 
 

@@ -1,0 +1,108 @@
+"""How many GPUs one coordinator feeds.
+
+    PYTHONPATH=tests:benchmarks mpiexec -n 2 python benchmarks/runner_coordinator.py
+
+Rank 0 is the real coordinator, over real MPI. Rank 1 plays 1,024 replicas that drop their rows and at once ask for more.
+With chunks of a GPU's size, this gives the rows per second that are read, planned and handed out; with chunks of one
+row, the messages per second. Both are per second of rank 0's CPU time, all threads together.
+"""
+
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from runner import TOKENS, VOCAB_SIZE, write_input
+
+from support.jobs import write_bare_model, write_job
+from tokenmill.cluster.mpi import join_world
+from tokenmill.cluster.placement import Seat
+from tokenmill.job.load import load_job
+from tokenmill.loop.coordinator import Coordinator
+from tokenmill.loop.display import Display
+from tokenmill.loop.messages import Assignment, Chunk, Farewell, Interrupted, Report, Spent, Stop
+from tokenmill.loop.options import RunOptions
+from tokenmill.loop.overseer import Overseer
+from tokenmill.loop.post import Post
+
+NUM_REPLICAS = 1024
+GPU_ROWS_PER_SECOND = 30_000 / TOKENS  # an 8B model in FP8 on an H100, at 128 tokens in and 128 out
+GPU_CHUNK_ROWS = 2048
+# A report, a ping and its answer each second, and for each chunk a request, the chunk and a report.
+GPU_MESSAGES_PER_SECOND = 3 + 3 * GPU_ROWS_PER_SECOND / GPU_CHUNK_ROWS
+
+
+class Nobody(Overseer):
+    def beat(self, committed_rows):
+        pass
+
+    def wants_stop(self):
+        return False
+
+    def conclude(self, outcome):
+        return 0
+
+
+def play_replicas(post, chunk_rows):
+    num_chunks = [0] * NUM_REPLICAS
+    while True:
+        for _, (replica, order) in post.exchange():
+            if isinstance(order, Assignment | Chunk):
+                num_chunks[replica] += isinstance(order, Chunk)
+                post.send(0, (replica, Report("running", num_chunks[replica], wanted_sequences=chunk_rows)))
+            elif isinstance(order, Spent):
+                post.send(0, (replica, Interrupted()))
+            elif isinstance(order, Stop):
+                post.send(0, (replica, Farewell()))
+            elif order is None:
+                return
+
+
+def coordinate(post, folder, num_rows):
+    """Seconds of CPU and of wall time from the first assignment to the last chunk, and the messages in them."""
+    job = write_job(folder, sampling={"max_tokens": TOKENS})
+    write_bare_model(folder / "model", VOCAB_SIZE)
+    write_input(folder / "prompts.parquet", num_rows, min(num_rows, 100_000), carried_bytes=0)
+    marks = {}
+
+    def send(replica, order):
+        if type(order) not in marks:
+            marks[type(order)] = time.process_time(), time.perf_counter()
+        post.send(1, (replica, order))
+
+    seats = [Seat(f"node{number // 8}") for number in range(NUM_REPLICAS)]
+    coordinator = Coordinator(load_job(job), RunOptions(), seats, Nobody(time.time()), Display(quiet=True), send)
+    thread = threading.Thread(target=coordinator.run)
+    thread.start()
+    while thread.is_alive():
+        for _, mail in post.exchange():
+            coordinator.lookout.inbox.put(mail)
+    post.send(1, (0, None))
+    post.exchange()
+    cpu_seconds, wall_seconds = (end - start for start, end in zip(marks[Assignment], marks[Spent], strict=True))
+    return cpu_seconds, wall_seconds, 2 * sum(member.num_chunks for member in coordinator.crew.members)
+
+
+def main():
+    comm = join_world()
+    post, cpu_per_gpu = Post(comm), 0
+    for num_rows, chunk_rows in ((4_000_000, GPU_CHUNK_ROWS), (50_000, 1)):
+        if comm.rank:
+            play_replicas(post, chunk_rows)
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            cpu_seconds, wall_seconds, num_messages = coordinate(post, Path(folder), num_rows)
+        count, unit, need = (
+            (num_rows, "rows", GPU_ROWS_PER_SECOND)
+            if chunk_rows > 1
+            else (num_messages, "messages", GPU_MESSAGES_PER_SECOND)
+        )
+        cpu_per_gpu += need * cpu_seconds / count
+        print(f"{count / cpu_seconds:,.0f} {unit} per CPU second, {count / wall_seconds:,.0f} per second", flush=True)
+    if comm.rank == 0:
+        print(f"one core feeds {1 / cpu_per_gpu:,.0f} GPUs; load average {os.getloadavg()[0]:.1f}")
+
+
+if __name__ == "__main__":
+    main()
