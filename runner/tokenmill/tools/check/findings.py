@@ -14,15 +14,17 @@ from tokenmill.data.dataset import Dataset, open_dataset
 from tokenmill.data.prepare import Preparer
 from tokenmill.data.results import result_schema
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.backends import BACKENDS, choose_backend, get_backend, make_setup
+from tokenmill.executors.backends import get_backend
 from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.spec import Job
+from tokenmill.loop.options import RunOptions
+from tokenmill.loop.preflight import resolve_setup
 from tokenmill.model.files import ModelFiles, locate_model, read_json
 from tokenmill.model.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.store.fingerprint import job_fingerprint
 from tokenmill.store.folder import OutputFolder
-from tokenmill.store.manifest import check_output, recorded_backend
+from tokenmill.store.manifest import check_output
 from tokenmill.tools.check.rows import RowSurvey, SpecialIds, survey_rows
 
 Findings = dict[str, Any]
@@ -62,13 +64,8 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
     )
     uses_gpus = uses_gpus and job.engine.device != "cpu"
 
-    backend, reason = choose_backend(job.engine, model, uses_gpus)
-    earlier = recorded_backend(OutputFolder(job.output.path))
-    if job.engine.backend == "auto" and earlier in BACKENDS and earlier != backend:
-        backend, reason = earlier, "the job began with it"
-    named = job.model_copy(update={"engine": job.engine.model_copy(update={"backend": backend})})
-    setup = make_setup(named, model, has_gpu=uses_gpus)
-    blueprint = get_backend(backend).inspect(setup)
+    setup, reason = resolve_setup(job, model, RunOptions(), has_gpu=uses_gpus)
+    blueprint = get_backend(setup.engine.backend).inspect(setup)
     placement = _placement(job, blueprint, on_cluster)
 
     tokenizer = load_tokenizer(model) if model.tokenizer_folder else None
@@ -84,7 +81,7 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         "files": len(dataset.files),
         "prompt": {"kind": dataset.layout.kind, "columns": list(dataset.layout.prompt_columns)},
         "model": job.engine.model,
-        "backend": backend,
+        "backend": setup.engine.backend,
         "backend_reason": reason,
         "context_tokens": blueprint.limits.max_sequence_tokens,
         "eos_ids": list(model.eos_ids),
