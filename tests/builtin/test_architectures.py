@@ -40,8 +40,6 @@ def save_model(folder, model_type, **settings):
     fitting = {name: value for name, value in SETTINGS.items() if name in known}
     if "sliding_window" not in known or model_type in architectures.LLAMA_FAMILY:
         fitting.pop("layer_types", None)
-    if model_type == "gemma3_text":  # its attention ignores the cap
-        fitting.pop("attn_logit_softcapping")
     return save_tiny_model(folder, model_type, with_tokenizer=False, **fitting | settings)
 
 

@@ -1,8 +1,10 @@
 """What cannot run right is refused from the config alone."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ from support.builtin import make_setup
 from support.jobs import environment
 from tokenmill.errors import InvalidJob
 from tokenmill.executors import builtin
+from tokenmill.executors.builtin.models.architectures import LLAMA_FAMILY, OTHER_TYPES
 
 LLAMA = {
     "model_type": "llama",
@@ -143,3 +146,9 @@ builtin.{call}
 print([name for name in sys.modules if re.fullmatch({unwanted!r}, name)])
 """
     assert subprocess.check_output([sys.executable, "-c", program, tiny_model], env=environment(), text=True) == "[]\n"
+
+
+def test_the_manual_lists_the_types_that_run():
+    page = (Path(__file__).parents[2] / "docs" / "builtin.md").read_text()
+    (line,) = (line for line in page.splitlines() if line.startswith("| `model_type`"))
+    assert [tuple(re.findall(r"`(\w+)`", cell)) for cell in line.split("|")[2:4]] == [LLAMA_FAMILY, OTHER_TYPES]

@@ -52,6 +52,18 @@ def test_tempered(tiny_model):
     assert_scores_match(tiny_model, PROMPTS, complete(tiny_model, PROMPTS, sampling)[0], temperature=0.6)
 
 
+def test_a_long_prompts_logits_are_never_all_held_at_once(tiny_model, monkeypatch):
+    from tokenmill.executors.builtin.device import sampler
+    from tokenmill.executors.builtin.models.llama import Llama
+
+    counts, logits = [], Llama.logits
+    monkeypatch.setitem(sampler._MAX_LOGITS, "cpu", 32 * TINY_VOCAB_SIZE)
+    monkeypatch.setattr(Llama, "logits", lambda self, hidden: counts.append(len(hidden)) or logits(self, hidden))
+    prompts = random_prompts(2, prefix=300)
+    assert_scores_match(tiny_model, prompts, complete(tiny_model, prompts, {**EVERYTHING, "max_tokens": 2})[0])
+    assert max(counts) == 32
+
+
 def test_preemption_loses_and_doubles_none(tiny_model):
     # Short answers first teach the scheduler to hope for too much.
     prompts, options = random_prompts(36, longest=30), [{"stop_ids": list(range(TINY_VOCAB_SIZE))}] * 30 + [None] * 6

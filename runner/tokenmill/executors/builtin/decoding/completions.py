@@ -11,7 +11,7 @@ from tokenmill.executors.builtin.scheduling.rows import Row
 
 def completion_lines(row: Row) -> list[dict[str, Any]]:
     sampling, started_at = row.request.sampling, cast(float, row.started_at)
-    common = {
+    common: dict[str, Any] = {
         "row": row.request.row,
         "num_reused_tokens": row.num_reused_tokens,
         "first_token_seconds": cast(float, row.first_token_at) - started_at,

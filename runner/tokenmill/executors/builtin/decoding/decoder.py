@@ -183,4 +183,4 @@ class Decoder:
 
 
 def _select(drawn: Drawn, entries: Indices) -> Drawn:
-    return Drawn(*(array[entries] for array in drawn))
+    return Drawn._make(array[entries] for array in drawn)

@@ -122,7 +122,10 @@ def _attention(
     extras = [name for name, extra in others.items() if isinstance(extra, Tensor) and name not in _POSITIONS]
     if attention_mask is not None or extras or not getattr(module, "is_causal", True):
         raise _cannot_run(module, f"its attention needs {extras[0] if extras else 'a mask of its own'}")
-    scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else scaling, sliding_window or 0, softcap or 0.0)
+    if scaling is None:  # GPT-2 leaves it to us before transformers 5
+        scaling = query.shape[3] ** -0.5 if getattr(module, "scale_attn_weights", True) else 1.0
+        scaling /= module.layer_idx + 1 if getattr(module, "scale_attn_by_inverse_layer_idx", False) else 1
+    scoring = Scoring(scaling, sliding_window or 0, softcap or 0.0)
     attended = others["paged_attention"](*(heads[0].transpose(0, 1) for heads in (query, key, value)), scoring)
     return attended.reshape(1, query.shape[2], query.shape[1], -1), None
 

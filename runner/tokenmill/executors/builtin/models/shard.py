@@ -69,7 +69,7 @@ def join_shards(size: int, num_nodes: int, uses_gpu: bool) -> Shard:
     return Shard(device, rank, size)
 
 
-def _meet(size: int, num_nodes: int) -> tuple[int, dist.Store]:
+def _meet(size: int, num_nodes: int) -> tuple[int, Any]:
     """This rank's number, and the store that the ranks find each other by. MPI only tells them where that is."""
     from mpi4py import MPI
 
@@ -83,4 +83,5 @@ def _meet(size: int, num_nodes: int) -> tuple[int, dist.Store]:
         descriptor = listener.detach()
     host, port = world.bcast(address)
     MPI.Finalize()  # now, as a killed process would leave its shared memory behind
-    return rank, dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)
+    store = dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    return rank, store

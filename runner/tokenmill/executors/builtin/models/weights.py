@@ -39,7 +39,7 @@ class CheckpointWeights:
         indexed = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
         for path in [folder / name for name in indexed] or sorted(folder.glob("*.safetensors")):
             try:
-                file = safe_open(path, "pt")
+                file: Any = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:
                 raise InvalidJob(f"{path} cannot be read: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
