@@ -53,7 +53,7 @@ class RowSurvey:
 def survey_rows(job: Job, dataset: Dataset, preparer: Preparer, special: SpecialIds, sample_rows: int) -> RowSurvey:
     """Examines about `sample_rows`, in runs spread evenly over the planned order."""
     survey, every = RowSurvey(), math.ceil(dataset.num_rows / sample_rows)
-    most_rows = max(1, min(4096, sample_rows // 16))
+    most_rows = max(64, min(4096, sample_rows // 16))
     planned, arrival, num_chunks, num_early_chunks = _Sharing(), _Sharing(), 0, 0
     for window in dataset.windows():
         sizes = np.maximum(row_bytes(window), _CHUNK_BYTES // most_rows)
