@@ -83,7 +83,8 @@ def main():
             sampling = Sampling(ignore_eos=name != "json_schema", **OPTIONS[name])
             executor = builtin.load(Setup(engine=engine, sampling=sampling, model=locate_model(engine)))
             num_rows = arguments.sequences // sampling.num_samples
-            tokens_per_second(executor, num_rows, 4, seed=0)
+            # The first warm-up is at full length, since CUDA loads each kernel when it is first used.
+            tokens_per_second(executor, num_rows, 4 if first_rate else arguments.length, seed=0)
             rate = tokens_per_second(executor, num_rows, arguments.length, seed=1)
             executor.close()
             del executor

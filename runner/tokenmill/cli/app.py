@@ -1,11 +1,19 @@
 """The `tokenmill` command."""
 
-import importlib
-import importlib.util
 import sys
 
 import typer
 
+from tokenmill.cli.bench import bench
+from tokenmill.cli.check import check
+from tokenmill.cli.doctor import doctor
+from tokenmill.cli.export import export
+from tokenmill.cli.report import report
+from tokenmill.cli.run import run
+from tokenmill.cli.status import status
+from tokenmill.cli.submit import submit
+from tokenmill.cli.tune import tune
+from tokenmill.cli.verify import verify
 from tokenmill.errors import TokenmillError
 
 app = typer.Typer(
@@ -14,10 +22,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
-for name in ("run", "submit", "check", "status", "verify", "export", "report", "bench", "tune", "doctor"):
-    if importlib.util.find_spec(f"tokenmill.cli.{name}"):
-        app.command()(getattr(importlib.import_module(f"tokenmill.cli.{name}"), name))
+for command in (run, submit, check, status, verify, export, report, bench, tune, doctor):
+    app.command()(command)
 
 
 def main() -> None:

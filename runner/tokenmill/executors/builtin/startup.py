@@ -78,7 +78,8 @@ def _uses_gpu(engine: Engine) -> bool:
 
 def _claim_gpu(device: torch.device, engine: Engine) -> None:
     torch.cuda.set_device(device)
-    torch.cuda.set_stream(torch.cuda.Stream(device))  # graphs cannot be captured on the default stream
+    # Graphs cannot be captured on the default stream.
+    torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
     if engine.gpu_memory_gb is not None:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, engine.gpu_memory_gb * GIB / total), device)

@@ -73,7 +73,7 @@ class Worker:
         sources, targets = upload(list(np.array(copies).T), self.device)
         self._history[targets] = self._history[sources]
         words, count = self._pool.view(torch.int64), math.ceil(_COPY_BYTES / self.page_bytes)
-        for some_sources, some_targets in zip(sources.split(count), targets.split(count), strict=True):
+        for some_sources, some_targets in zip(torch.split(sources, count), torch.split(targets, count), strict=True):
             words[:, :, some_targets] = words[:, :, some_sources]
 
     def close(self) -> None:

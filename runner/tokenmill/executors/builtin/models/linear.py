@@ -9,6 +9,8 @@ from torch import Tensor
 from tokenmill.executors.builtin.kernels.operands import FP8_MAX, to_fp8
 from tokenmill.executors.builtin.models.weights import Weight
 
+_HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+
 
 class Linear(Protocol):
     input_scale: float | None
@@ -33,7 +35,7 @@ class FloatLinear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._bias = weight.contiguous(), bias
-        self._is_packed = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        self._is_packed = weight.is_cpu and weight.dtype == torch.float32 and _HAS_ONEDNN
         if self._is_packed:  # oneDNN would otherwise rearrange the weights in every product
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 64)
 

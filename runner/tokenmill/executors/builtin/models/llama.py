@@ -42,7 +42,8 @@ class Llama:
     eps: float
 
     def layer_caches(self, pages: Tensor) -> list[LayerCache]:
-        return [LayerCache(*pages[index], *attention.kv_scales) for index, (attention, _) in enumerate(self.layers)]
+        scales = (attention.kv_scales for attention, _ in self.layers)
+        return [LayerCache(keys, values, *own) for (keys, values), own in zip(pages, scales, strict=True)]
 
     def forward(self, batch: Batch, caches: list[LayerCache], kept: Tensor | None) -> Tensor:
         kernels, shard = self.kernels, self.shard

@@ -58,7 +58,7 @@ class Scheduler:
         """Whether the row could finish with the engine to itself. Samples take turns, but beams run together."""
         width = len(row.sequences) if row.is_beam_search else 1
         num_prompt = len(row.request.input_ids)
-        own_pages = _pages_for(num_prompt, row.request.max_tokens) - num_prompt // PAGE_TOKENS
+        own_pages = int(_pages_for(num_prompt, row.request.max_tokens)) - num_prompt // PAGE_TOKENS
         return width <= len(self.slots.ticket) and num_prompt // PAGE_TOKENS + width * own_pages <= self._pool.capacity
 
     def schedule(self) -> tuple[Indices, list[Prefill]]:

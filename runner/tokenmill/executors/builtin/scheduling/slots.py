@@ -120,7 +120,7 @@ class Slots:
         self.generated(target)[:] = self.generated(source)
 
     def has_token_in_flight(self, slots: Indices | slice) -> NDArray[np.bool_]:
-        return np.greater_equal(self.num_scheduled[slots], self.num_prompt[slots] + self.num_generated[slots])
+        return np.asarray(self.num_scheduled[slots] >= self.num_prompt[slots] + self.num_generated[slots])
 
     def ready_to_decode(self) -> Indices:
         """In order of admission, which keeps together the sequences that share a prefix."""

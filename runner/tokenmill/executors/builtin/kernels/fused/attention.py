@@ -1,5 +1,8 @@
 """Paged attention: one kernel, launched in a different shape for each kind of tile."""
 
+# Triton gives a kernel's annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-untyped-decorators
+
 import functools
 import math
 from typing import NamedTuple
@@ -171,10 +174,9 @@ def _attend(
     heads = kv_head * GROUP + rows % GROUP
     outputs = tokens * (KV_HEADS * GROUP) + heads
     queries = _load_rows(queries_ptr, tokens * (QUERY_STRIDE // DIM) + heads, is_real, True, DIM, BLOCK_DIM)
+    positions = end - num_tokens + rows // GROUP
     if KIND == "shared":
         positions = tl.load(positions_ptr + tokens, is_real, end)
-    else:
-        positions = end - num_tokens + rows // GROUP
 
     STORED: tl.constexpr = keys_ptr.dtype.element_ty
     # A warp cannot transpose single bytes as it loads them, so it reads FP8 values in pairs: even dims, then odd.

@@ -1,5 +1,8 @@
 """The elementwise parts of a decoder layer, each in one pass over memory."""
 
+# Triton gives a kernel's annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-untyped-decorators
+
 import torch
 import triton
 import triton.language as tl

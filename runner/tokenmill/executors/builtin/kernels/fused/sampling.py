@@ -1,5 +1,8 @@
 """From logits to tokens, with no sort."""
 
+# Triton gives a kernel's annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-untyped-decorators
+
 import torch
 import triton
 import triton.language as tl

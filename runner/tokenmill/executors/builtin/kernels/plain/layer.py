@@ -46,7 +46,7 @@ def rotate_and_cache(
     `rotations` is [position, cosines then sines].
     """
     _, num_kv_heads, page_size, _ = cache.keys.shape
-    queries, keys, values = qkv.split([qkv.shape[1] - 2 * num_kv_heads, num_kv_heads, num_kv_heads], dim=1)
+    queries, keys, values = qkv.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
     if norms is not None:
         queries.copy_(F.rms_norm(queries, norms.query.shape, norms.query, norms.eps))
         keys.copy_(F.rms_norm(keys, norms.key.shape, norms.key, norms.eps))

@@ -39,14 +39,14 @@ def penalize(logits: Tensor, penalties: Tensor, sequences: Tensor, page_table: T
         tokens = history[page_table[slot, : -(-length // history.shape[1])]].view(-1)[:length]
         seen = line[tokens]
         line[tokens] = torch.where(seen < 0, seen * repetition, seen / repetition)
-        generated, counts = tokens[num_prompt:].unique(return_counts=True)
+        generated, counts = torch.unique(tokens[num_prompt:], return_counts=True)
         line[generated] -= presence + frequency * counts
 
 
 def _floors(scaled: Tensor, filters: Tensor) -> Tensor:
     """The lowest scaled logit that top-k, then top-p, then min-p leave in each line."""
     _, top_k, top_p, min_p = filters.T[:, :, None]
-    floors = min_p.log()
+    floors = torch.log(min_p)
     if bool((top_k > 0).any() or (top_p < 1).any()):
         # NumPy sorts values with vector instructions, many times faster than torch.
         ranked = torch.from_numpy(-np.sort(-scaled.cpu().numpy())).to(scaled.device)
