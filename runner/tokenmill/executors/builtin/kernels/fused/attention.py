@@ -1,7 +1,7 @@
 """Paged attention: one kernel, launched in a different shape for each kind of tile."""
 
 # Triton gives a kernel's annotations a meaning of its own.
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 
 import functools
 import math

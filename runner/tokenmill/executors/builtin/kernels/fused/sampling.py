@@ -1,7 +1,7 @@
 """From logits to tokens, with no sort."""
 
 # Triton gives a kernel's annotations a meaning of its own.
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 
 import torch
 import triton
