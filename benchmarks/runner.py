@@ -2,12 +2,12 @@
 
     PYTHONPATH=tests python benchmarks/runner.py [--cases 1m 10m ...] [--replicas 1]
 
-Prompts and answers are 128 random ids. The 10-million-row cases need 12 GB of temporary disk space, and as much memory
-to write their input.
+Prompts and answers are 128 random ids. The 10-million-row cases need 12 GB of temporary disk space.
 """
 
 import argparse
 import contextlib
+import itertools
 import os
 import tempfile
 import time
@@ -40,9 +40,11 @@ def write_input(path, rows, group_rows, carried_bytes):
             columns["document"] = [rng.bytes(64).hex() * (carried_bytes // 128) for _ in range(block_rows)]
         return pa.table(columns)
 
-    with pq.ParquetWriter(path, block().schema) as writer:
+    distinct = [block() for _ in range(min(10, rows // block_rows))]  # more than a window, so no two meet in one
+    blocks = itertools.cycle(distinct)
+    with pq.ParquetWriter(path, distinct[0].schema) as writer:
         for _ in range(rows // group_rows):
-            writer.write_table(pa.concat_tables([block() for _ in range(group_rows // block_rows)]), group_rows)
+            writer.write_table(pa.concat_tables(itertools.islice(blocks, group_rows // block_rows)), group_rows)
 
 
 def peak_memory_of_ranks(command):

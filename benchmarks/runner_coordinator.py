@@ -1,16 +1,17 @@
 """How many GPUs one coordinator feeds.
 
-    PYTHONPATH=tests:benchmarks mpiexec -n 2 python benchmarks/runner_coordinator.py
+    PYTHONPATH=tests mpiexec -n 2 python benchmarks/runner_coordinator.py
 
-Rank 0 is the real coordinator, over real MPI. Rank 1 plays 1,024 replicas that drop their rows and at once ask for more.
-With chunks of a GPU's size, this gives the rows per second that are read, planned and handed out; with chunks of one
-row, the messages per second. Both are per second of rank 0's CPU time, all threads together.
+Rank 0 is the real coordinator, over real MPI. Rank 1 plays replicas that drop their rows and at once ask for more.
+Eight of them, with chunks of a GPU's size, give the rows per second that are read, planned and handed out. 1,024, with
+chunks of one row, give the messages per second. The estimate rests on rank 0's CPU time, all threads together.
 """
 
 import os
 import tempfile
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 from runner import TOKENS, VOCAB_SIZE, write_input
@@ -26,7 +27,6 @@ from tokenmill.loop.options import RunOptions
 from tokenmill.loop.overseer import Overseer
 from tokenmill.loop.post import Post
 
-NUM_REPLICAS = 1024
 GPU_ROWS_PER_SECOND = 30_000 / TOKENS  # an 8B model in FP8 on an H100, at 128 tokens in and 128 out
 GPU_CHUNK_ROWS = 2048
 # A report, a ping and its answer each second, and for each chunk a request, the chunk and a report.
@@ -45,7 +45,7 @@ class Nobody(Overseer):
 
 
 def play_replicas(post, chunk_rows):
-    num_chunks = [0] * NUM_REPLICAS
+    num_chunks = Counter()
     while True:
         for _, (replica, order) in post.exchange():
             if isinstance(order, Assignment | Chunk):
@@ -59,7 +59,7 @@ def play_replicas(post, chunk_rows):
                 return
 
 
-def coordinate(post, folder, num_rows):
+def coordinate(post, folder, num_rows, num_replicas):
     """Seconds of CPU and of wall time from the first assignment to the last chunk, and the messages in them."""
     job = write_job(folder, sampling={"max_tokens": TOKENS})
     write_bare_model(folder / "model", VOCAB_SIZE)
@@ -71,7 +71,7 @@ def coordinate(post, folder, num_rows):
             marks[type(order)] = time.process_time(), time.perf_counter()
         post.send(1, (replica, order))
 
-    seats = [Seat(f"node{number // 8}") for number in range(NUM_REPLICAS)]
+    seats = [Seat(f"node{number // 8}") for number in range(num_replicas)]
     coordinator = Coordinator(load_job(job), RunOptions(), seats, Nobody(time.time()), Display(quiet=True), send)
     thread = threading.Thread(target=coordinator.run)
     thread.start()
@@ -87,12 +87,12 @@ def coordinate(post, folder, num_rows):
 def main():
     comm = join_world()
     post, cpu_per_gpu = Post(comm), 0
-    for num_rows, chunk_rows in ((4_000_000, GPU_CHUNK_ROWS), (50_000, 1)):
+    for num_rows, num_replicas, chunk_rows in ((3_000_000, 8, GPU_CHUNK_ROWS), (50_000, 1024, 1)):
         if comm.rank:
             play_replicas(post, chunk_rows)
             continue
         with tempfile.TemporaryDirectory() as folder:
-            cpu_seconds, wall_seconds, num_messages = coordinate(post, Path(folder), num_rows)
+            cpu_seconds, wall_seconds, num_messages = coordinate(post, Path(folder), num_rows, num_replicas)
         count, unit, need = (
             (num_rows, "rows", GPU_ROWS_PER_SECOND)
             if chunk_rows > 1

@@ -49,6 +49,7 @@ class Post:
         from mpi4py import MPI
 
         self._comm, self._rank, self._status = comm, comm.rank, MPI.Status()
+        self._test_some = MPI.Request.Testsome
         self._idle_seconds = _POLL_SECONDS if comm.size > 1 else _LONE_POLL_SECONDS
         self._outbox: Inbox[tuple[int, object]] = Inbox()
         self._sending: list[MPI.Request] = []
@@ -67,7 +68,8 @@ class Post:
                 arrived.append((rank, message))
             else:
                 self._sending.append(self._comm.Isend(pickle.dumps(message, protocol=5), rank))
-        self._sending = [request for request in self._sending if not request.Test()]
+        if self._sending and self._test_some(self._sending):
+            self._sending = list(filter(None, self._sending))  # a request that has completed is null
         for _ in range(_MOST_PER_POLL):
             if not (incoming := self._comm.Improbe(status=self._status)):
                 break
