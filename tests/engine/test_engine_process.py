@@ -26,10 +26,10 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     before = set(psutil.Process().children(recursive=True))
 
-    def start(options=None, **settings):
+    def start(options=None, n=1, **settings):
         model = str(write_bare_model(tmp_path / "model"))
         engine = Engine(model=model, backend=ECHO, device="cpu", options=options or {}, **settings)
-        setup = Setup(engine=engine, sampling=Sampling(), model=locate_model(engine))
+        setup = Setup(engine=engine, sampling=Sampling(n=n, temperature=1), model=locate_model(engine))
         return open_engine(setup, get_backend(ECHO).inspect(setup), tmp_path / "engine.log")
 
     yield start
@@ -65,10 +65,11 @@ def test_a_cancelled_row_is_never_mentioned_even_if_it_had_finished(start):
         ("hang", "no progress for 0.5 s"),
         ("spin", "no progress for 0.5 s"),
         ("answer_twice", "answered a row twice"),
+        ("lose_a_sample", "without all of its 2 samples"),
     ],
 )
 def test_a_lost_engine_names_its_cause(start, fault, cause):
-    with start({"fault": fault}, stall_seconds=0.5) as engine, pytest.raises(EngineFailure, match=cause):
+    with start({"fault": fault}, n=2, stall_seconds=0.5) as engine, pytest.raises(EngineFailure, match=cause):
         engine.submit(requests(1))
         engine.poll(30)
 

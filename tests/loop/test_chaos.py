@@ -51,6 +51,8 @@ def test_sampled_tokens_of_a_real_model_are_those_of_an_undisturbed_run(tmp_path
     command, out = watched.start("run", troubled), OutputFolder(troubled.parent / "out")
     wait_until(out.parts, timeout=300)
     engine, rank = watched.first("engine"), watched.first("rank 0")
+    has_torch = {each: any("libtorch" in file.path for file in each.memory_maps()) for each in (engine, rank)}
+    assert has_torch == {engine: True, rank: False}
     for process in (command, rank, engine):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

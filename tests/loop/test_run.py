@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -131,3 +132,13 @@ def test_a_terminal_gets_a_bar_also_from_behind_a_launcher(tmp_path, request, la
 def test_a_log_gets_plain_lines(tmp_path):
     printed = tokenmill("run", write_job(tmp_path, 60, echo={"rows_per_step": 1, "step_seconds": 0.05}))
     assert re.search(r"^\d{4}-\d\d-\d\d [\d:]{8} \d+%  \d+/60 rows", printed, re.M) and "\x1b" not in printed
+
+
+def test_the_working_directory_may_hold_the_backend_but_shadows_nothing(tmp_path):
+    job = write_job(tmp_path / "données d'été", 5, engine={"backend": "mine:Echo"}, replicas=2)
+    (tmp_path / "mine.py").write_text("from support.executors import Echo\n")
+    if sys.version_info >= (3, 11):
+        (tmp_path / "tokenize.py").write_text("raise SystemExit('shadowed')\n")
+    command = [*TOKENMILL, "run", job]
+    subprocess.run(command, cwd=tmp_path, env=environment(PYTHONSAFEPATH="1"), check=True, timeout=120)
+    assert_echoed(job.parent / "out", 5)

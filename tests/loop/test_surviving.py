@@ -179,3 +179,13 @@ def test_with_no_supervisor_a_frozen_rank_0_ends_the_job(out, watched, num_ranks
     command = start_slow_job(watched, out, num_rows=2000, launcher=launcher, replicas=num_ranks, stall_seconds=1)
     watched.first("rank 0").suspend()
     assert "rank 0 on" in finish(command, status=None, timeout=60) and command.returncode
+
+
+def test_a_full_disk_is_a_clear_error_and_loses_nothing_committed(tmp_path, out, watched):
+    job = write_job(tmp_path, 3000, echo={"rows_per_step": 100, "step_seconds": 0.05}, output={"commit_seconds": 0.1})
+    no_file_over_50_kb = ["sh", "-c", 'ulimit -f 100; exec "$@"', "sh"]
+    printed = watched.run("run", job, launcher=no_file_over_50_kb, status=1)
+    assert "the disk is full" in printed and "Traceback" not in printed
+    assert 0 < len(read_rows(out.path)) < 3000
+    watched.run("run", job)
+    assert_echoed(out.path, 3000)

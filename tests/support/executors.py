@@ -35,7 +35,7 @@ class Options:
     """A prompt with this id gets an error completion."""
     fault: str | None = None
     """At load: fail_to_load, hang_at_load, refuse_job. Later: crash, hang, spin, out_of_memory, fail_requests,
-    answer_twice."""
+    answer_twice, lose_a_sample."""
     fault_after_rows: int = 0
     fault_times: int | None = None
     """How many lives of an engine misbehave in any of these ways, counted in `folder`. By default, all."""
@@ -111,6 +111,7 @@ class Echo:
         self._steps, self._rows = self._steps + 1, self._rows + len(requests)
         refused = self._holding(requests, self._options.refused_id) | (fault == "fail_requests")
         completions = self._complete(requests.filter(~refused) if refused.any() else requests)
+        completions = completions[:-1] if fault == "lose_a_sample" else completions
         errors = [error_completion(row, "engine_error", "refused") for row in requests["row"].to_numpy()[refused]]
         batches = [*self._stream(completions), *[completions] * (2 if fault == "answer_twice" else 1)]
         table = pa.Table.from_batches([*batches, pack_completions(errors, self._schema)])

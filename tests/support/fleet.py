@@ -67,7 +67,9 @@ class Fleet:
         heapq.heappush(self._events, (self._now + seconds, next(self._ties), action, *arguments))
 
     def _ask_if_hungry(self, replica):
-        if not replica.is_asking and (wanted := replica.appetite.wanted_sequences(len(replica.waiting), self._slots)):
+        if not replica.is_asking and (
+            wanted := replica.appetite.wanted_sequences(len(replica.waiting), self._slots, 1)
+        ):
             replica.is_asking = True
             self._after(_TRAVEL_SECONDS, self._answer, replica, wanted, replica.appetite.load(replica.held_cost))
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenmill.cli.arguments import JobFile, Overrides
+from tokenmill.errors import StoppedEarly
 
 
 def run(
@@ -28,7 +29,10 @@ def run(
     if under_launcher():
         join_launched_ranks(job_file, overrides or (), options, started_at)
     logging.basicConfig(format="tokenmill: %(message)s")
-    outcome = run_to_the_end(load_job(job_file, overrides or ()), options, started_at)
+    try:
+        outcome = run_to_the_end(load_job(job_file, overrides or ()), options, started_at)
+    except KeyboardInterrupt:
+        raise StoppedEarly("stopped before the job began") from None
     if outcome.summary and not quiet:
         print(outcome.summary, flush=True)
     outcome.unwrap()

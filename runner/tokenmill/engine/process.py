@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.engine.channel import (
@@ -30,12 +31,13 @@ from tokenmill.engine.imports import find_own_backend_here, keep_pandas_out
 from tokenmill.errors import InvalidJob, TokenmillError
 from tokenmill.executors.backends import get_backend
 from tokenmill.executors.protocol import Executor, leads
+from tokenmill.job.sampling import Sampling
 
 _PULSE_SECONDS = 0.05
 _IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its workers alive and notices dead ones
 
 
-def serve(executor: Executor, channel: Channel, inbox: queue.SimpleQueue[Parcel]) -> None:
+def serve(executor: Executor, channel: Channel, inbox: queue.SimpleQueue[Parcel], sampling: Sampling) -> None:
     """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
     in_flight: set[int] = set()
     num_orders, pulsed_at = 0, 0.0
@@ -52,7 +54,7 @@ def serve(executor: Executor, channel: Channel, inbox: queue.SimpleQueue[Parcel]
             num_orders += 1
         completions = executor.poll(_PULSE_SECONDS if in_flight else 0)
         if len(completions):
-            _strike_off(completions, in_flight)
+            _strike_off(completions, in_flight, sampling)
         if len(completions) or not in_flight or time.monotonic() - pulsed_at >= _PULSE_SECONDS:
             channel.send(Pulse(stats=executor.stats(), num_orders=num_orders), completions or None)
             pulsed_at = time.monotonic()
@@ -66,14 +68,19 @@ def _take_all(inbox: queue.SimpleQueue[Parcel], timeout_seconds: float) -> list[
     return parcels + [inbox.get() for _ in range(inbox.qsize())]
 
 
-def _strike_off(completions: pa.RecordBatch, in_flight: set[int]) -> None:
-    """An executor that answers a row twice, or one that it was never given, must not reach the results."""
+def _strike_off(completions: pa.RecordBatch, in_flight: set[int], sampling: Sampling) -> None:
+    """An executor that answers a row twice, in part or unasked must not reach the results."""
     if completions["finish_reason"].null_count:
         completions = completions.filter(completions["finish_reason"].is_valid())
     rows, samples = completions["row"].to_numpy(), completions["sample"].to_numpy()
     finished = rows[samples == 0].tolist()
     if not in_flight.issuperset(rows.tolist()) or len(set(finished)) != len(finished):
         raise RuntimeError("the executor answered a row twice, or one that was not in flight")
+    if sampling.num_samples > 1 and sampling.columns.keys().isdisjoint({"n", "beam_width"}):
+        failed = completions["row"].filter(completions["error_code"].is_valid()).to_numpy()
+        counts = np.unique(rows[~np.isin(rows, failed)], return_counts=True)[1]
+        if (counts != sampling.num_samples).any():
+            raise RuntimeError(f"the executor answered a row without all of its {sampling.num_samples} samples")
     in_flight.difference_update(finished)
 
 
@@ -99,7 +106,7 @@ def main(socket_path: str) -> None:
         if leads(executor):
             channel = _connect(socket_path, inbox)
             channel.send(Loaded(limits=executor.limits))
-            serve(executor, channel, inbox)
+            serve(executor, channel, inbox, setup.sampling)
         executor.close()
     except BaseException as error:
         try:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from tokenmill.errors import StoppedEarly, TokenmillError
+from tokenmill.errors import StoppedEarly
 from tokenmill.job.load import load_job
 from tokenmill.loop.options import RunOptions
 from tokenmill.loop.outcome import Outcome
@@ -81,10 +81,7 @@ def main(desk: Desk) -> None:
 
     from tokenmill.loop.rank import run_rank  # slow, so not before the signals are taken over
 
-    try:
-        run_rank(load_job(desk.job), orders.options, overseer)
-    except TokenmillError as error:
-        overseer.conclude(Outcome.of(error))
+    run_rank(load_job(desk.job), orders.options, overseer)
 
 
 if __name__ == "__main__":

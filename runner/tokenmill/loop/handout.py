@@ -130,8 +130,11 @@ class Appetite:
             return Load(held_cost, self._finished_cost / (kept * seconds))
         return Load(held_cost)
 
-    def wanted_sequences(self, waiting_sequences: float, max_batch_size: int) -> int:
-        """The last few seconds' work, or a part of a batch if that is more."""
+    def wanted_sequences(self, waiting_sequences: float, max_batch_size: int, sequences_per_row: float) -> int:
+        """The last few seconds' work, and at least a part of a batch.
+
+        The samples of a row free their places together, so rows with many call for a whole batch in reserve.
+        """
         if waiting_sequences >= self.reserve:
             return 0
-        return math.ceil(max(max_batch_size / _CHUNKS_PER_BATCH, self._recently_finished))
+        return math.ceil(max(max_batch_size * min(1, sequences_per_row / _CHUNKS_PER_BATCH), self._recently_finished))

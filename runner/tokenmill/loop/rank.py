@@ -41,7 +41,10 @@ def run_rank(job: Job | TokenmillError, options: RunOptions, overseer: Overseer)
     keep_pandas_out()
     # Joining blocks inside MPI, where only the default action of a signal can end a wait for a frozen rank.
     signal.alarm(_JOIN_SECONDS + (int(min(job.engine.stall_seconds, 3600)) if isinstance(job, Job) else 0))
-    comm = join_world()
+    try:
+        comm = join_world()
+    except TokenmillError as error:
+        sys.exit(overseer.conclude(Outcome.of(error)))
     seats = _gather_seats(comm, job)
     signal.alarm(0)
     display = Display(quiet=options.quiet)
@@ -59,7 +62,7 @@ def run_rank(job: Job | TokenmillError, options: RunOptions, overseer: Overseer)
 
 
 def _gather_seats(comm: "MPI.Intracomm", job: Job | TokenmillError) -> Sequence[Seat] | TokenmillError:
-    """Rank 0 gets them all, and the others only its own. If any rank cannot take part, all get its error."""
+    """Rank 0 gets them all, and the others only rank 0's. If any rank cannot take part, all get its error."""
     seat: Seat | TokenmillError
     try:
         seat = Seat.here(job.engine.device) if isinstance(job, Job) else job

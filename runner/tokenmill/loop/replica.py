@@ -57,7 +57,7 @@ class Replica:
         self._prepared: list[Prepared] = []
         """Chunks that wait for the engine to state its real limits."""
         self._cost_of_held: dict[int, float] = {}
-        self._sequences_per_row = 1.0
+        self._sequences_per_row: float = job.sampling.num_samples
         self._has_been_ready = self._is_spent = self._is_stopping = False
         self._num_chunks = self._finished_rows = self._committed_rows = self._error_rows = 0
         self._reported: tuple[object, ...] = ()
@@ -137,7 +137,7 @@ class Replica:
             return 0
         waiting = self._engine.waiting_sequences(self._sequences_per_row)
         waiting += sum(len(prepared.chunk) for prepared in self._prepared) * self._sequences_per_row
-        return self._appetite.wanted_sequences(waiting, self._limits.max_batch_size)
+        return self._appetite.wanted_sequences(waiting, self._limits.max_batch_size, self._sequences_per_row)
 
     def _report(self, *, force: bool = False) -> None:
         """At once if there is something for the coordinator to act on, and otherwise now and then."""

@@ -16,6 +16,7 @@ from tokenmill.loop.messages import Assignment
 from tokenmill.loop.options import Warmup
 from tokenmill.loop.triage import LONE_CRASHES, Triage
 from tokenmill.stats.recorder import ReplicaRecorder
+from tokenmill.store.redact import redact
 
 MAX_FAILED_STARTS = 3
 MAX_ERRORS_IN_A_ROW = 1000
@@ -188,7 +189,7 @@ class SteadyEngine:
 
     def _convict(self, row: int, failure: EngineFailure) -> None:
         self._warn(f"row {row} keeps ending its engine, and becomes an error row")
-        message = f"run on its own, this row ended its engine {LONE_CRASHES} times: {failure}"
+        message = f"run on its own, this row ended its engine {LONE_CRASHES} times: {redact(str(failure))}"
         schema = completion_schema(self._assignment.setup.sampling)
         self._answers.append(pack_completions([error_completion(row, "engine_crash", message)], schema))
         self._convictions_in_a_row += 1
