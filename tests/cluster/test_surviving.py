@@ -152,6 +152,23 @@ def without_requeue_preemption_submits_a_successor(scene):
 
 
 @story
+def slowly_preemption_requeues_it(scene):
+    scene.submit(output=NEVER_UNASKED)
+    scene.wait_for_stall()
+    scene.cluster.run("srun", "--partition=urgent", "--nodes=2", "--gres=gpu:4", "true")
+    scene.assert_verified(restarts=1)
+    scene.assert_first_attempt_committed()
+
+
+@story
+def slowly_the_limit_strikes_with_no_warning(scene):
+    scene.submit(slurm={"time": 1, "setup": "trap '' USR1"}, output=NEVER_UNASKED)
+    scene.assert_verified(restarts=1)
+    scene.assert_first_attempt_committed()
+    assert "out of time" in scene.log
+
+
+@story
 def scancel_commits_and_is_final(scene):
     scene.submit(output=NEVER_UNASKED)
     scene.wait_for_stall()
@@ -250,6 +267,8 @@ def endings(request, tmp_path_factory):
         yield {name: pool.submit(tell, name, tmp_path_factory.mktemp("story")) for name in names}
 
 
-@pytest.mark.parametrize("name", STORIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("slowly")) for name in STORIES]
+)
 def test_surviving(endings, name):
     endings[name].result()
