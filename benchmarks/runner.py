@@ -42,7 +42,8 @@ def write_input(path, rows, group_rows, carried_bytes):
 
     distinct = [block() for _ in range(min(10, rows // block_rows))]  # more than a window, so no two meet in one
     blocks = itertools.cycle(distinct)
-    with pq.ParquetWriter(path, distinct[0].schema) as writer:
+    # A Parquet page is read whole, and by default pyarrow would put 1,024 large values, a gigabyte, into one.
+    with pq.ParquetWriter(path, distinct[0].schema, write_batch_size=8 if carried_bytes else None) as writer:
         for _ in range(rows // group_rows):
             writer.write_table(pa.concat_tables(itertools.islice(blocks, group_rows // block_rows)), group_rows)
 

@@ -76,15 +76,17 @@ def test_under_srun_on_two_nodes_with_a_rank_to_spare(tmp_path, slurm):
 
 def test_rows_run_in_planned_order_and_every_step_is_full(tmp_path):
     table = pa.table({"input_ids": random_prompts(2000), "budget": np.random.default_rng(0).integers(1, 99, 2000)})
-    echo = {"folder": tmp_path, "rows_per_step": 50, "step_seconds": 0.05}
-    path = write_job(tmp_path, table, echo=echo, sampling={"max_tokens": {"column": "budget"}})
+    echo = {"folder": tmp_path, "rows_per_step": 50, "step_seconds": 0.03, "load_seconds": 0.5}
+    path = write_job(
+        tmp_path, table, echo=echo, engine={"max_batch_size": 4096}, sampling={"max_tokens": {"column": "budget"}}
+    )
     tokenmill("run", path)
     job = load_job(path)
     dataset = open_dataset(job)
     (steps,) = read_traces(tmp_path)
     planned = plan(next(dataset.windows()), dataset.layout, job).order.tolist()
     assert [row for step in steps for row in step["rows"]] == planned != sorted(planned)
-    assert len(steps) <= 2000 / 50 + 2
+    assert len(steps) == 2000 / 50
 
 
 def test_rows_keep_within_limits_that_turn_out_lower_than_the_blueprints(tmp_path):

@@ -3,6 +3,7 @@
 import signal
 import time
 
+import psutil
 import pytest
 
 from support.executors import read_traces
@@ -182,10 +183,9 @@ def test_with_no_supervisor_a_frozen_rank_0_ends_the_job(out, watched, num_ranks
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing_committed(tmp_path, out, watched):
-    job = write_job(tmp_path, 3000, echo={"rows_per_step": 100, "step_seconds": 0.05}, output={"commit_seconds": 0.1})
-    no_file_over_50_kb = ["sh", "-c", 'ulimit -f 100; exec "$@"', "sh"]
-    printed = watched.run("run", job, launcher=no_file_over_50_kb, status=1)
-    assert "the disk is full" in printed and "Traceback" not in printed
-    assert 0 < len(read_rows(out.path)) < 3000
-    watched.run("run", job)
-    assert_echoed(out.path, 3000)
+    command = start_slow_job(watched, out, num_rows=100, replicas=1)
+    watched.first("rank 0").rlimit(psutil.RLIMIT_FSIZE, (2000, 2000))
+    assert "the disk is full" in (printed := finish(command, status=1)) and "Traceback" not in printed
+    assert 0 < len(read_rows(out.path)) < 100
+    watched.run("run", tmp_path / "job.yaml")
+    assert_echoed(out.path, 100)

@@ -137,6 +137,8 @@ class Replica:
             return 0
         waiting = self._engine.waiting_sequences(self._sequences_per_row)
         waiting += sum(len(prepared.chunk) for prepared in self._prepared) * self._sequences_per_row
+        if not self._has_been_ready:  # an empty executor takes the first chunk in one gulp
+            waiting /= 2
         return self._appetite.wanted_sequences(waiting, self._limits.max_batch_size, self._sequences_per_row)
 
     def _report(self, *, force: bool = False) -> None:
