@@ -51,7 +51,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     engine = Engine(model=arguments.model, backend="builtin")
-    (ids,) = load_tokenizer(locate_model(engine)).encode([arguments.text.read_text(encoding="utf-8")])
+    (ids,) = load_tokenizer(locate_model(engine)).encode([arguments.text.read_text(encoding="utf-8-sig")])
     ids = ids[: arguments.tokens]
     passages = [ids[start : start + arguments.passage] for start in range(0, len(ids), arguments.passage)]
     print(f"{arguments.model}, {len(ids)} tokens of {arguments.text.name} in {len(passages)} passages")

@@ -139,11 +139,12 @@ def test_random_weights_need_only_the_config(model_type, tmp_path):
     [
         ({"num_hidden_layers": 3, "layer_types": None}, r"has no weight model\.layers\.2\."),
         ({"intermediate_size": 96}, r"model\.layers\.0\.mlp\..*config\.json"),
+        ({"rope_parameters": None, "rope_scaling": {"rope_type": "llama3"}}, "cannot use .*config.json.*factor"),
         (None, "cannot be read"),
     ],
-    ids=["missing", "misshapen", "truncated"],
+    ids=["missing", "misshapen", "config", "truncated"],
 )
-def test_weights_that_do_not_fit_are_named(model_type, damage, cause, tmp_path):
+def test_a_damaged_checkpoint_is_refused_with_the_cause(model_type, damage, cause, tmp_path):
     model = save_model(tmp_path, model_type)
     if damage:
         edit_config(model, **damage)

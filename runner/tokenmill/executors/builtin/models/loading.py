@@ -18,7 +18,11 @@ def load_model(setup: Setup, shard: Shard, context: int) -> Model:
     dtype, precision = _dtype(setup, device), precision_of(setup)
     if device.type == "cuda" and precision.uses_fp8 and torch.cuda.get_device_capability(device) < (8, 9):
         raise InvalidJob(f"FP8 needs an Ada, Hopper or newer GPU, and this is a {torch.cuda.get_device_name(device)}")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each release has its own kinds for a config that it rejects
+        version = transformers.__version__
+        raise InvalidJob(f"transformers {version} cannot use {folder / 'config.json'}: {error}") from None
     if not is_llama(setup.model.config):
         from tokenmill.executors.builtin.models.adapted import load_adapted
 
