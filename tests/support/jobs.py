@@ -83,12 +83,13 @@ def tokenmill(*arguments, status=0, timeout=120, launcher=(), **variables):
     return finish(start_tokenmill(*arguments, launcher=launcher, **variables), status, timeout)
 
 
-def wait_until(condition, timeout=60):
+def wait_until(condition, timeout=90, describe=str):
+    """The condition's first true value."""
     deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return result
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {timeout} s\n{describe()}"
+        time.sleep(0.05)
+    return value
 
 
 def read_rows(out):

@@ -1,12 +1,12 @@
 """`tokenmill run`."""
 
-import logging
 import time
 from typing import Annotated
 
 import typer
 
 from tokenmill.cli.arguments import JobFile, Overrides
+from tokenmill.cli.logs import log_to_stderr
 from tokenmill.errors import StoppedEarly
 
 
@@ -28,7 +28,7 @@ def run(
     options = RunOptions(overwrite=overwrite, retry_errors=retry_errors, quiet=quiet)
     if under_launcher():
         join_launched_ranks(job_file, overrides or (), options, started_at)
-    logging.basicConfig(format="tokenmill: %(message)s")
+    log_to_stderr()
     try:
         outcome = run_to_the_end(load_job(job_file, overrides or ()), options, started_at)
     except KeyboardInterrupt:

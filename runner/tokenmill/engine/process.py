@@ -4,6 +4,7 @@ python -m tokenmill.engine.process SOCKET
 """
 
 import faulthandler
+import gc
 import logging
 import os
 import queue
@@ -103,6 +104,7 @@ def main(socket_path: str) -> None:
         setup = decode_setup(os.environ[SETUP_VARIABLE])
         find_own_backend_here(setup.engine.backend)
         executor = get_backend(setup.engine.backend).load(setup)
+        gc.freeze()  # a full collection would walk all of torch's objects, while the GPU waits
         if leads(executor):
             channel = _connect(socket_path, inbox)
             channel.send(Loaded(limits=executor.limits))

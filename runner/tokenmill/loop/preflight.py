@@ -58,7 +58,7 @@ def preflight(job: Job, options: RunOptions, seats: Sequence[Seat]) -> Preflight
 
 def resolve_setup(job: Job, model: ModelFiles, options: RunOptions, *, has_gpu: bool) -> tuple[Setup, str]:
     """With the reason for its backend. A resumed job keeps the one that it began with."""
-    backend, reason = choose_backend(job.engine, model, has_gpu)
+    backend, reason = choose_backend(job.engine, model, has_gpu, job.sampling)
     if job.engine.backend == "auto" and not options.overwrite:
         recorded = recorded_backend(OutputFolder(job.output.path))
         if recorded in BACKENDS and recorded != backend:  # never a module:Class, as OUT must not choose what code runs
