@@ -12,12 +12,17 @@ from tokenmill.executors.protocol import Limits
 from tokenmill.executors.refusals import refuse
 from tokenmill.executors.relay.upstream import Installation, find_installation
 from tokenmill.job.engine import Engine
+from tokenmill.job.sampling import Sampling
 from tokenmill.model.files import locate_model
 
 
-def chosen(model, has_gpu, **settings):
+def choice(model, has_gpu, sampling=(), **settings):
     engine = Engine(model=str(model), **settings)
-    return choose_backend(engine, locate_model(engine), has_gpu)[0]
+    return choose_backend(engine, locate_model(engine), has_gpu, Sampling(**dict(sampling)))
+
+
+def chosen(*arguments, **settings):
+    return choice(*arguments, **settings)[0]
 
 
 def test_auto_takes_tensorrt_llm_only_where_it_can_run(standin, tiny_model, tiny_engine):
@@ -29,6 +34,15 @@ def test_auto_takes_tensorrt_llm_only_where_it_can_run(standin, tiny_model, tiny
     assert chosen(tiny_model, has_gpu=False) == "builtin"
     assert chosen(tiny_model, has_gpu=True, device="cpu") == "builtin"
     assert chosen(tiny_model, has_gpu=True, backend="builtin") == "builtin"
+
+
+def test_auto_falls_back_to_builtin_for_a_job_that_only_it_can_run(standin, tiny_model):
+    standin()
+    scoring = {"prompt_logprobs": True}
+    assert choice(tiny_model, True, quantization="fp8") == ("builtin", "trtllm cannot honour engine.quantization")
+    assert choice(tiny_model, True, scoring) == ("builtin", "trtllm cannot honour sampling.prompt_logprobs")
+    assert chosen(tiny_model, True, gpu_memory_gb=20) == "builtin"
+    assert chosen(tiny_model, True, scoring, pipeline_parallel=2) == "trtllm"  # neither can, and trtllm will say why
 
 
 @pytest.mark.parametrize(

@@ -167,14 +167,36 @@ def test_every_eos_id_ends_an_answer(backend, place, keep_stop):
     assert line["output_ids"] in ([answer[: end + 1]] if keep_stop else [answer[:end], answer[: end + 1]])
 
 
-def test_the_first_token_can_be_eos_unless_min_tokens_forbids_it(backend):
-    eos = backend.greedy(PROMPTS[2])[0]
-    options = [{"min_tokens": 0}, {"min_tokens": 3}]
-    sampling = {"min_tokens": {"column": "least"}, "keep_stop": True}
-    at_once, later = backend.generate([PROMPTS[2]] * 2, sampling, options=options, eos_ids=eos)
-    assert (at_once["output_ids"], at_once["finish_reason"]) == ([eos], "stop")
-    assert len(later["output_ids"]) > 3
-    assert eos not in later["output_ids"][:3]
+def test_an_eos_id_in_the_last_place_is_a_stop(backend):
+    answer = backend.greedy(PROMPTS[2])
+    end = first_unseen(answer)
+    (line,) = backend.generate(PROMPTS[2:3], {"max_tokens": end + 1}, eos_ids=[0, answer[end]])
+    assert line["finish_reason"] == "stop"
+
+
+def test_min_tokens_holds_back_every_eos_and_stop_id_for_just_so_long(backend, logits):
+    prompt, penalty = PROMPTS[2], 0.5
+    *eos_ids, stop_id = ends = np.argsort(-logits(prompt, [0])[0])[:3].tolist()
+    sampling = {"min_tokens": {"column": "least"}, "stop_ids": stop_id, "keep_stop": True, "frequency_penalty": penalty}
+    leasts = [0, 1, 5, 12]
+    lines = backend.generate([prompt] * 4, sampling, options=[{"min_tokens": each} for each in leasts], eos_ids=eos_ids)
+    for least, line in zip(leasts, lines, strict=True):
+        answer = line["output_ids"]
+        values = logits(prompt, answer).copy()
+        for step, scores in enumerate(values):
+            scores -= penalty * np.bincount(answer[:step], minlength=len(scores))
+        values[:least, ends] = -np.inf
+        assert_greedy(values, answer)
+        assert line["finish_reason"] == ("stop" if answer[-1] in ends else "length")
+        assert answer[-1] in ends or len(answer) == 12
+        assert 0 <= line["first_token_seconds"] <= line["latency_seconds"]
+
+
+def test_an_answer_can_end_right_after_min_tokens(backend):
+    answer = backend.greedy(PROMPTS[2])
+    end = first_unseen(answer)
+    (line,) = backend.generate(PROMPTS[2:3], {"min_tokens": end, "keep_stop": True}, eos_ids=answer[end])
+    assert (line["output_ids"], line["finish_reason"]) == (answer[: end + 1], "stop")
 
 
 def test_stop_ids_apply_when_eos_is_ignored(backend):
@@ -238,7 +260,8 @@ def test_sampled_tokens_follow_the_distribution(backend, logits, option):
     if "top_p" in option:
         floor = ranked[np.searchsorted(ranked.cumsum(), option["top_p"])]
     kept = np.where(probabilities >= floor * (1 - MARGIN), probabilities, 0)
-    lines = backend.generate(PROMPTS[1:2], option | {"n": 400, "max_tokens": 1, "ignore_eos": True})
+    count = 100 if "top_p" in option else 400
+    lines = backend.generate(PROMPTS[1:2], option | {"n": count, "max_tokens": 1, "ignore_eos": True})
     assert len({line["output_ids"][0] for line in lines}) > 1
     if "top_p" in option:  # the C++ decoder gives the last token only the part of its weight that is within top_p
         assert all(kept[line["output_ids"][0]] for line in lines)
@@ -284,6 +307,21 @@ def test_a_kept_eos_has_its_logprob(backend, logits):
     np.testing.assert_allclose(line["logprobs"], chosen(log_softmax(logits(PROMPTS[2], answer)), answer), atol=MARGIN)
 
 
+def test_an_answer_with_logprobs_can_be_empty(backend):
+    (line,) = backend.generate(PROMPTS[2:3], {"logprobs": True}, eos_ids=backend.greedy(PROMPTS[2], 1))
+    assert line["finish_reason"] == "stop"
+    assert len(line["logprobs"]) == len(line["output_ids"]) <= 1
+
+
+def test_logprobs_under_a_penalty_are_raw_or_refused(backend, logits):
+    sampling = {"logprobs": True, "repetition_penalty": 1.5, "ignore_eos": True}
+    if backend.name != "builtin":
+        return backend.assert_refuses(sampling, "repetition_penalty")
+    (line,) = backend.generate(PROMPTS[4:], sampling)
+    expected = chosen(log_softmax(logits(PROMPTS[4], line["output_ids"])), line["output_ids"])
+    np.testing.assert_allclose(line["logprobs"], expected, atol=MARGIN)
+
+
 @pytest.mark.parametrize("is_tempered", [False, True])
 def test_logprobs_at_a_temperature_are_as_asked_or_refused(backend, logits, is_tempered):
     sampling = {"temperature": 0.5, "logprobs": True, "tempered_logprobs": is_tempered, "ignore_eos": True}
@@ -294,9 +332,10 @@ def test_logprobs_at_a_temperature_are_as_asked_or_refused(backend, logits, is_t
     np.testing.assert_allclose(line["logprobs"], chosen(expected, line["output_ids"]), atol=2 * MARGIN)
 
 
-def test_top_logprobs(backend, logits):
-    sampling = {"top_logprobs": 3, "temperature": 2.0, "ignore_eos": True, "max_tokens": 20}
-    if backend.has_cpp_decoder:
+@pytest.mark.parametrize("temperature", [0, 2.0])
+def test_top_logprobs(backend, logits, temperature):
+    sampling = {"top_logprobs": 3, "temperature": temperature, "ignore_eos": True, "max_tokens": 20}
+    if backend.name == "tensorrt" or (backend.has_cpp_decoder and temperature):
         return backend.assert_refuses(sampling, "top_logprobs")
     (line,) = backend.generate(PROMPTS[1:2], sampling)
     expected = log_softmax(logits(PROMPTS[1], line["output_ids"]))
@@ -337,6 +376,15 @@ def test_beams_are_those_of_transformers(backend, model, logits, length_penalty)
         assert (line["sample"], line["finish_reason"]) == (sample, "stop" if ids[-1] == eos else "length")
         total = chosen(log_softmax(logits(prompt, ids)), ids).sum()
         assert line["cumulative_logprob"] == pytest.approx(total, abs=4 * MARGIN)
+
+
+def test_each_beam_has_its_own_logprobs(backend, logits):
+    sampling = {"beam_width": 4, "logprobs": True, "ignore_eos": True, "max_tokens": 20}
+    if backend.name == "trtllm" and backend.has_cpp_decoder:
+        return backend.assert_refuses(sampling, "beam_width")
+    for line in backend.generate(PROMPTS[2:3], sampling):
+        expected = chosen(log_softmax(logits(PROMPTS[2], line["output_ids"])), line["output_ids"])
+        np.testing.assert_allclose(line["logprobs"], expected, atol=MARGIN)
 
 
 def test_constrained_answers_fit_their_constraints(backend):

@@ -111,7 +111,7 @@ def test_settings_that_the_engine_cannot_meet_are_refused(blueprint, build, engi
         ({"beam_width": {"column": "width"}}, "beam_width"),
         ({"beam_width": 2, "repetition_penalty": 1.2}, "repetition_penalty"),
         ({"beam_width": 2, "stop": "x"}, "stop"),
-        ({"min_tokens": 2, "stop_ids": 9}, "min_tokens"),
+        ({"min_tokens": 2, "logprobs": True}, "min_tokens"),
         ({"min_tokens": 2, "regex": "a+"}, "min_tokens"),
         ({"regex": "a+", "ignore_eos": True}, "ignore_eos"),
         ({"logprobs": True, "temperature": {"column": "t"}}, "logprobs"),
@@ -122,6 +122,11 @@ def test_settings_that_the_engine_cannot_meet_are_refused(blueprint, build, engi
 def test_options_that_would_mean_something_else_are_refused(blueprint, sampling, option):
     with pytest.raises(InvalidJob, match=rf"^sampling\.{option}: the tensorrt backend cannot honour this"):
         blueprint(sampling=sampling)
+
+
+@pytest.mark.parametrize("filters", [{"top_p": 0.95, "min_p": 0, "logprobs": True}, {"top_p": 1, "min_p": 0.1}])
+def test_a_filter_that_keeps_every_token_is_no_obstacle(blueprint, filters):
+    assert blueprint(sampling=filters).world_size == 1
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0.5}, {"top_k": {"column": "k"}}, {"logprobs": True}])

@@ -58,7 +58,7 @@ def answers(lines):
 
 
 def test_a_failed_forward_pass_is_retried_and_costs_no_row(either, monkeypatch):
-    sampling = ENDLESS | {"temperature": 1, "n": 2}
+    sampling = {"max_tokens": 20, "min_tokens": 8, "temperature": 1, "n": 2, "keep_stop": True}
     expected = answers(generate(either(sampling), PROMPTS))
     monkeypatch.setenv("STANDIN_FAILING_STEPS", "5 12")
     with open_driver(either(sampling, streaming=True)) as driver:
@@ -66,6 +66,7 @@ def test_a_failed_forward_pass_is_retried_and_costs_no_row(either, monkeypatch):
         lines = sorted(driver.lines(len(PROMPTS)), key=lambda line: (line["row"], line["sample"]))
         assert driver.executor.stats().counters["retried_requests"] > 0
     assert answers(line for line in lines if line["finish_reason"]) == expected
+    assert min(map(len, expected)) > 8
     streamed = [token for line in lines if not line["finish_reason"] for token in line["output_ids"]]
     assert streamed == [token for ids in expected for token in ids]
 
@@ -259,6 +260,9 @@ def test_llm_settings_arrive_and_options_change_only_what_they_name(llm_args):
         ({"options": {"sampler_type": "TorchSampler"}}, "tokenmill sets it"),
         ({"options": {"enable_atention_dp": True}}, "has no argument enable_atention_dp"),
         ({"quantization": "fp8"}, "cannot quantise at load"),
+        ({"dtype": "float16"}, "keeps the checkpoint's float32"),
+        ({"sampling": {"regex": "a+"}, "eos_ids": 7}, r"engine\.eos_ids.*tokenizer's EOS, 2"),
+        ({"sampling": {"top_logprobs": 101}}, "the most is 100"),
         ({"tensor_parallel": 4, "expert_parallel": 3}, "must divide tensor_parallel"),
         ({"device": "cpu"}, "only on GPUs"),
     ],
@@ -266,6 +270,23 @@ def test_llm_settings_arrive_and_options_change_only_what_they_name(llm_args):
 def test_llm_settings_that_cannot_hold_are_refused(llm_args, engine, message):
     with pytest.raises(InvalidJob, match=message):
         llm_args(**engine)
+
+
+def test_a_candidate_that_has_lost_the_cpp_decoder_is_checked_again_as_it_loads(standin, tiny_model):
+    standin("1.3.0rc29")
+    sampling = {"temperature": 0.5, "logprobs": True, "tempered_logprobs": True}
+    with pytest.raises(InvalidJob, match=r"sampling\.tempered_logprobs"):
+        generate(setup_for(tiny_model, sampling, backend="trtllm"), PROMPTS[:1])
+
+
+def test_a_call_that_upstream_aborts_runs_again(standin, tiny_model):
+    standin()
+    setup = setup_for(tiny_model, ENDLESS, backend="trtllm")
+    expected = answers(generate(setup, PROMPTS[:1]))
+    with open_driver(setup) as driver:
+        driver.executor.runtime._llm._post(("cancel", 1))
+        assert answers(driver.run(PROMPTS[:1])) == expected
+        assert driver.executor.stats().counters["retried_requests"] == 1
 
 
 def test_an_fp8_checkpoint_meets_quantization_fp8(tiny_model, tmp_path):

@@ -9,13 +9,16 @@ from tokenmill.executors.protocol import Backend, Setup
 from tokenmill.executors.refusals import refuse_other_backends_settings
 from tokenmill.executors.relay.upstream import find_installation
 from tokenmill.job.engine import Engine
+from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import Job
 from tokenmill.model.files import ModelFiles, locate_model
 
 BACKENDS = ("builtin", "tensorrt", "trtllm")
 
 
-def choose_backend(engine: Engine, model: ModelFiles, has_gpu: bool) -> tuple[str, str]:
+def choose_backend(
+    engine: Engine, model: ModelFiles, has_gpu: bool, sampling: Sampling | None = None
+) -> tuple[str, str]:
     """The backend's name, and why it was chosen."""
     if engine.backend != "auto":
         return engine.backend, "the job names it"
@@ -25,6 +28,10 @@ def choose_backend(engine: Engine, model: ModelFiles, has_gpu: bool) -> tuple[st
         return "builtin", "the model is a checkpoint and runs on the CPU"
     if find_installation() is None:
         return "builtin", "the model is a checkpoint and TensorRT-LLM is not installed"
+    setup = Setup(engine=engine, sampling=sampling or Sampling(), model=model)
+    if (refusal := _refusal(setup, "trtllm")) and not _refusal(setup, "builtin"):
+        keys = ", ".join(line.partition(":")[0] for line in refusal.splitlines())
+        return "builtin", f"trtllm cannot honour {keys}"
     return "trtllm", "the model is a checkpoint, and TensorRT-LLM and a GPU are present"
 
 
@@ -39,14 +46,26 @@ def make_setup(
 ) -> Setup:
     """Resolve `engine.backend` and make the checks that all backends share. `Backend.inspect` makes the rest."""
     model = model or locate_model(job.engine)
-    backend, _ = choose_backend(job.engine, model, has_gpu)
-    engine = job.engine.model_copy(update={"backend": backend})
-    setup = Setup(engine=engine, sampling=job.sampling, model=model, streaming=streaming, num_nodes=num_nodes)
+    backend, _ = choose_backend(job.engine, model, has_gpu, job.sampling)
+    setup = Setup(engine=job.engine, sampling=job.sampling, model=model, streaming=streaming, num_nodes=num_nodes)
+    return _assign(setup, backend)
+
+
+def _assign(setup: Setup, backend: str) -> Setup:
+    setup = setup.model_copy(update={"engine": setup.engine.model_copy(update={"backend": backend})})
     if backend in BACKENDS:
         _check_model_kind(setup)
         _check_stops(setup)
         refuse_other_backends_settings(setup)
     return setup
+
+
+def _refusal(setup: Setup, backend: str) -> str | None:
+    try:
+        get_backend(backend).inspect(_assign(setup, backend))
+    except InvalidJob as error:
+        return str(error)
+    return None
 
 
 def _check_model_kind(setup: Setup) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from tokenmill.executors.batches import Request
-from tokenmill.executors.relay.decoding import NO_END_ID, end_and_stop_ids, ending_ids
 
 _PER_TOKEN_COLUMNS = ("output_ids", "logprobs", "top_ids", "top_logprobs")
 
@@ -20,6 +19,7 @@ class Answer:
     def __init__(self, request: Request, sample: int) -> None:
         self.request = request
         self.line: dict[str, Any] = {"row": request.row, "sample": sample, "output_ids": []}
+        self._opening_seconds = 0.0
 
     @property
     def ids(self) -> list[int]:
@@ -30,8 +30,15 @@ class Answer:
         for column, value in news.items():
             if isinstance(value, list):
                 self.line.setdefault(column, []).extend(value)
+            elif column == "latency_seconds":
+                self.line[column] = self._opening_seconds + value
             else:
-                self.line[column] = value
+                self.line.setdefault(column, value)
+
+    def end_opening(self) -> tuple[int, ...]:
+        """The tokens so far, for a second call to continue."""
+        self._opening_seconds = self.line.get("latency_seconds", 0.0)
+        return tuple(self.ids)
 
     def cut(self, length: int) -> None:
         for column in self.line.keys() & _PER_TOKEN_COLUMNS:
@@ -52,16 +59,17 @@ class Answer:
         texts = (tokenizer.decode(part, skip_special_tokens=False) for part in (tail, ids))
         return all(any(stop in text for stop in sampling.stop) for text in texts)
 
-    def settle_beam(self, eos_ids: tuple[int, ...]) -> str:
-        """Cut a beam at its end and say why it ended: TensorRT-LLM ranks the beams, but not their reasons with them."""
-        ends = set(ending_ids(self.request.sampling, eos_ids))
-        end = next((index + 1 for index, token in enumerate(self.ids) if token in ends), None)
-        if end is not None:
-            self.cut(end)
-        return "length" if end is None and len(self.ids) == self.request.max_tokens else "stop"
+    def settle(self, ending_ids: tuple[int, ...]) -> str:
+        """Cut an answer that TensorRT-LLM finished at its end, and say why it ended.
 
-    def restore_end_id(self, eos_ids: tuple[int, ...]) -> None:
-        """For an answer that TensorRT-LLM stopped, and whose end the job keeps."""
-        end_id, stop_ids = end_and_stop_ids(self.request.sampling, eos_ids)
-        if end_id != NO_END_ID and not (self.ids and self.ids[-1] in (end_id, *stop_ids)):
-            self.ids.append(end_id)
+        Its own reasons do not follow the ranking of beams, and may be the length for a stop id in the last place.
+        """
+        self.cut(self.request.max_tokens)  # a row that is only scored had to ask for one token
+        end = next((index for index, token in enumerate(self.ids) if token in ending_ids), None)
+        if end is not None:
+            self.cut(end + 1)
+        elif len(self.ids) == self.request.max_tokens:
+            return "length"
+        elif self.request.sampling.keep_stop:
+            self.ids.extend(ending_ids[:1])  # the end id, which was dropped
+        return "stop"

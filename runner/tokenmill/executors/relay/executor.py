@@ -12,8 +12,9 @@ import pyarrow as pa
 from tokenmill.executors.batches import Request, completion_schema, error_completion, pack_completions, unpack_requests
 from tokenmill.executors.protocol import ExecutorStats, Limits, Setup
 from tokenmill.executors.relay.answers import Answer
-from tokenmill.executors.relay.decoding import MAX_TOP_K
-from tokenmill.executors.relay.runtime import Call, Reply, Runtime
+from tokenmill.executors.relay.call import Call
+from tokenmill.executors.relay.options import MAX_TOP_K
+from tokenmill.executors.relay.runtime import Reply, Runtime
 from tokenmill.model.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ CALLS_PER_SLOT = 2  # so that one call is queued in TensorRT-LLM behind each tha
 @dataclass
 class _Row:
     request: Request
+    ending_ids: tuple[int, ...]
     lines: dict[int, dict[str, Any]] = field(default_factory=dict)
     call_ids: set[int] = field(default_factory=set)
 
@@ -36,10 +38,26 @@ class _Work:
     row: _Row
     sample: int
     seed: int
+    call: Call = field(init=False)
+    opening: tuple[int, ...] = ()
     answers: list[Answer] = field(default_factory=list)
     num_streamed: int = 0
     num_failed_passes: int = 0
     first_reply_at: float = 0.0
+
+    def next_call(self, call_id: int) -> Call:
+        request = self.row.request
+        if not self.opening:
+            count = request.sampling.num_samples if request.sampling.beam_width > 1 else 1
+            self.answers = [Answer(request, self.sample + beam) for beam in range(count)]
+        self.call = Call(call_id, request, self.seed, self.row.ending_ids, self.opening)
+        return self.call
+
+    def fell_short(self, reply: Reply) -> bool:
+        """Whether a call that reached its length had been given less than it asked for."""
+        if self.row.request.sampling.beam_width > 1:
+            return reply.num_steps + 1 < self.call.max_tokens  # whether or not the prompt's step is counted
+        return len(self.answers[0].ids) < len(self.opening) + self.call.max_tokens
 
 
 class RelayExecutor:
@@ -68,7 +86,8 @@ class RelayExecutor:
 
     def submit(self, requests: pa.RecordBatch) -> None:
         for request in unpack_requests(requests, self._setup.sampling):
-            row = self._rows[request.row] = _Row(request)
+            eos_ids = () if request.sampling.ignore_eos else self._setup.model.eos_ids
+            row = self._rows[request.row] = _Row(request, tuple(dict.fromkeys(eos_ids + request.sampling.stop_ids)))
             if (request.sampling.top_k or 0) > MAX_TOP_K:
                 self._fail(row, "bad_option", f"top_k is {request.sampling.top_k}, and the most is {MAX_TOP_K}")
                 continue
@@ -122,10 +141,7 @@ class RelayExecutor:
         while self._queued and len(self._started) < CALLS_PER_SLOT * self.limits.max_batch_size:
             work = self._queued.popleft()
             if self._is_wanted(work):
-                request = work.row.request
-                call = Call(next(self._call_ids), request, work.seed)
-                count = request.sampling.num_samples if request.sampling.beam_width > 1 else 1
-                work.answers = [Answer(request, work.sample + beam) for beam in range(count)]
+                call = work.next_call(next(self._call_ids))
                 work.row.call_ids.add(call.id)
                 self._started[call.id] = work
                 self.runtime.start(call)
@@ -152,15 +168,20 @@ class RelayExecutor:
             if reply.finish_reason is None:
                 self.runtime.cancel(reply.call_id)
                 self._time_stopped(work)
-            self._finish(reply.call_id, "stop", is_ours=True)
-        elif reply.finish_reason == "length" and _fell_short(work, reply):
+            self._finish(work, ["stop"])
+        elif reply.finish_reason is None:
+            self._stream(work)
+        elif reply.finish_reason == "length" and work.fell_short(reply):
             self._forget(reply.call_id)
             message = f"TensorRT-LLM lowered max_tokens from {row.request.max_tokens} to fit its KV cache"
             self._fail(row, "kv_cache_too_small", f"{message}: raise engine.kv_fraction or kv_tokens")
-        elif reply.finish_reason is not None:
-            self._finish(reply.call_id, reply.finish_reason, is_ours=False)
-        else:
+        elif work.call.banned_ids and len(answer.ids) < row.request.max_tokens:
+            self._forget(reply.call_id)
             self._stream(work)
+            work.opening = answer.end_opening()
+            self._queued.appendleft(work)
+        else:
+            self._finish(work, [beam.settle(row.ending_ids) for beam in work.answers])
 
     def _time_stopped(self, work: _Work) -> None:
         line = work.answers[0].line
@@ -174,20 +195,13 @@ class RelayExecutor:
             self._lines.append({"row": request.row, "sample": work.sample, "output_ids": ids[work.num_streamed :]})
             work.num_streamed = len(ids)
 
-    def _finish(self, call_id: int, reason: str, *, is_ours: bool) -> None:
-        work = self._forget(call_id)
-        row, request, eos_ids = work.row, work.row.request, self._setup.model.eos_ids
-        for answer in work.answers:
-            if request.sampling.beam_width > 1:
-                reason = answer.settle_beam(eos_ids)
-            elif request.max_tokens == 0:  # one token had to be asked for
-                answer.cut(0)
-                reason = "length"
-            if reason == "stop" and request.sampling.keep_stop and not is_ours:
-                answer.restore_end_id(eos_ids)
+    def _finish(self, work: _Work, reasons: list[str]) -> None:
+        self._forget(work.call.id)
+        row = work.row
+        for answer, reason in zip(work.answers, reasons, strict=True):
             row.lines[answer.line["sample"]] = answer.line | {"finish_reason": reason}
         self._stream(work)
-        if len(row.lines) == request.sampling.num_samples:
+        if len(row.lines) == row.request.sampling.num_samples:
             self._drop(row)
             self._lines.extend(line for _, line in sorted(row.lines.items()))
 
@@ -197,6 +211,7 @@ class RelayExecutor:
             raise RuntimeError(f"{MAX_FAILED_PASSES} forward passes failed under row {work.row.request.row}: {error}")
         logger.warning("Running row %d again after a failed forward pass: %s", work.row.request.row, error)
         self._num_retries += 1
+        work.opening = ()
         self._queued.appendleft(work)
 
     def _expire_rows(self) -> None:
@@ -215,17 +230,8 @@ class RelayExecutor:
             self._forget(call_id)
             self.runtime.cancel(call_id)
 
-    def _forget(self, call_id: int) -> _Work:
-        work = self._started.pop(call_id)
-        work.row.call_ids.remove(call_id)
-        return work
+    def _forget(self, call_id: int) -> None:
+        self._started.pop(call_id).row.call_ids.remove(call_id)
 
     def _is_wanted(self, work: _Work) -> bool:
         return self._rows.get(work.row.request.row) is work.row
-
-
-def _fell_short(work: _Work, reply: Reply) -> bool:
-    request = work.row.request
-    if request.sampling.beam_width > 1:
-        return reply.num_steps + 1 < request.max_tokens  # whether or not the prompt's step is counted
-    return len(work.answers[0].ids) < request.max_tokens

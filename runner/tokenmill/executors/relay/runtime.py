@@ -3,17 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from tokenmill.executors.batches import Request
 from tokenmill.executors.protocol import ExecutorStats
-
-
-@dataclass(frozen=True)
-class Call:
-    """One request to TensorRT-LLM: a single sample of a row, or all its beams."""
-
-    id: int
-    request: Request
-    seed: int
+from tokenmill.executors.relay.call import Call
 
 
 @dataclass(frozen=True)
@@ -22,7 +13,7 @@ class Reply:
 
     call_id: int
     answers: list[dict[str, Any]] = field(default_factory=list)
-    """One for each beam, keyed by completion column. A list continues the earlier replies' and a scalar replaces."""
+    """One for each beam, keyed by completion column. A list continues that of the earlier replies."""
     finish_reason: Literal["stop", "length"] | None = None
     num_steps: int = 0
     """Of a finished call. For beams it is the only sign of how far the search went."""

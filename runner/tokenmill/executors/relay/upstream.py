@@ -9,6 +9,11 @@ from typing import Any
 
 from tokenmill.errors import InvalidJob
 
+ENVIRONMENT = {
+    "MPI4PY_LIBMPI": "libmpi.so.40",  # TensorRT-LLM is linked against Open MPI, so mpi4py must take that one too
+    "TRTLLM_NO_USAGE_STATS": "1",  # from 1.3 it would report each run to NVIDIA
+}
+
 
 @dataclass(frozen=True)
 class Installation:
@@ -41,8 +46,3 @@ def import_upstream(module: str) -> Any:
             'or pip install "tokenmill[tensorrt]"; a checkpoint also runs on engine.backend: builtin'
         )
     return importlib.import_module(module)
-
-
-def open_mpi_environment() -> dict[str, str]:
-    """TensorRT-LLM is linked against Open MPI, so mpi4py must take that one too, whatever else is installed."""
-    return {"MPI4PY_LIBMPI": "libmpi.so.40"}

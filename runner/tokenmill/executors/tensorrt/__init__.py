@@ -2,7 +2,7 @@
 
 from tokenmill.executors.protocol import Blueprint, Executor, Setup
 from tokenmill.executors.relay.executor import RelayExecutor
-from tokenmill.executors.relay.upstream import open_mpi_environment
+from tokenmill.executors.relay.upstream import ENVIRONMENT
 from tokenmill.executors.tensorrt.engine_folder import read_engine_folder
 from tokenmill.executors.tensorrt.gpus import gpus_page_context
 from tokenmill.executors.tensorrt.runtime import TensorrtRuntime
@@ -13,7 +13,7 @@ def inspect(setup: Setup) -> Blueprint:
     built = read_engine_folder(setup.model)
     check_job(setup, built)
     settings = resolve_settings(setup, built, gpus_page_context=True)
-    return Blueprint(settings.limits, built.world_size, settings.mode, environment=open_mpi_environment())
+    return Blueprint(settings.limits, built.world_size, settings.mode, environment=ENVIRONMENT)
 
 
 def load(setup: Setup) -> Executor:

@@ -8,9 +8,10 @@ from typing import Any
 
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import ExecutorStats, Setup
-from tokenmill.executors.relay.decoding import decoder_arguments, end_and_stop_ids, guide, needs_stream
+from tokenmill.executors.relay.call import Call, Sampler
 from tokenmill.executors.relay.figures import IterationTotals, timings
-from tokenmill.executors.relay.runtime import Call, Reply
+from tokenmill.executors.relay.options import needs_stream
+from tokenmill.executors.relay.runtime import Reply
 from tokenmill.executors.relay.upstream import import_upstream
 from tokenmill.executors.tensorrt.configs import executor_config
 from tokenmill.executors.tensorrt.engine_folder import BuiltEngine
@@ -31,7 +32,6 @@ class _Enqueued:
 class TensorrtRuntime:
     def __init__(self, setup: Setup, built: BuiltEngine, settings: Settings) -> None:
         self._api = api = _import_bindings(setup, built)
-        self._setup = setup
         self._tokens_per_block = built.tokens_per_block
         self._streams = needs_stream(setup)
         self._output_config = api.OutputConfig(
@@ -72,23 +72,22 @@ class TensorrtRuntime:
         self._executor.shutdown()
 
     def _request(self, call: Call) -> Any:
-        api, sampling, eos_ids = self._api, call.request.sampling, self._setup.model.eos_ids
-        arguments = decoder_arguments(call, eos_ids, is_cpp_decoder=True)
+        api, sampling, arguments = self._api, call.request.sampling, call.sampler_arguments(Sampler.CPP)
         if sampling.beam_width > 1:
             arguments["num_return_sequences"] = sampling.num_samples
-        end_id, stop_ids = end_and_stop_ids(sampling, eos_ids)
         guided = None
-        if constraint := guide(sampling):
+        if constraint := call.guide:
             kind = getattr(api.GuidedDecodingParams.GuideType, GUIDE_TYPES[constraint[0]])
             guided = api.GuidedDecodingParams(guide_type=kind, guide=constraint[1])
         return api.Request(
-            input_token_ids=call.request.input_ids.tolist(),
-            max_tokens=call.request.max_tokens,
+            input_token_ids=call.prompt,
+            max_tokens=call.max_tokens,
             streaming=self._streams,
             sampling_config=api.SamplingConfig(beam_width=sampling.beam_width, **arguments),
             output_config=self._output_config,
-            end_id=end_id,
-            stop_words=[[token] for token in stop_ids] or None,
+            end_id=call.end_id,
+            stop_words=[[token] for token in call.stop_ids] or None,
+            bad_words=[[token] for token in call.banned_ids] or None,
             guided_decoding_params=guided,
         )
 

@@ -8,7 +8,8 @@ from typing import Literal
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.executors.refusals import refuse
-from tokenmill.executors.relay.decoding import needs_stream, unhonoured_options
+from tokenmill.executors.relay.call import Sampler
+from tokenmill.executors.relay.options import needs_stream, unhonoured_options
 from tokenmill.executors.relay.upstream import find_installation
 from tokenmill.executors.tensorrt.engine_folder import BuiltEngine, Speculation
 from tokenmill.job.engine import Engine, Paths
@@ -40,7 +41,8 @@ def resolve_settings(setup: Setup, built: BuiltEngine, *, gpus_page_context: boo
     chunked_prefill = engine.chunked_prefill is not False and can_page
 
     # Every step reserves room for its drafts, and max_tokens would be lowered for them without a word.
-    context = min(engine.max_sequence_tokens or built.max_sequence_tokens, _room(built))
+    room = built.max_sequence_tokens - built.max_draft_tokens
+    context = min(engine.max_sequence_tokens or room, room)
     unchunked = built.max_input_tokens or engine.max_batch_tokens or built.max_batch_tokens
     max_prompt = context - 1 if chunked_prefill else min(context - 1, unchunked)
     if engine.scheduler_policy == "max_utilization" and max_prompt < context - 1 and needs_stream(setup):
@@ -49,10 +51,6 @@ def resolve_settings(setup: Setup, built: BuiltEngine, *, gpus_page_context: boo
     batch_size = (engine.max_batch_size or built.max_batch_size) * built.pipeline_parallel
     limits = Limits(built.vocab_size, max_prompt, context, batch_size)
     return Settings(_choose_mode(setup, built), prefix_reuse, chunked_prefill, limits)
-
-
-def _room(built: BuiltEngine) -> int:
-    return built.max_sequence_tokens - built.max_draft_tokens
 
 
 def _choose_mode(setup: Setup, built: BuiltEngine) -> Literal["orchestrator", "leader"]:
@@ -70,7 +68,7 @@ def check_job(setup: Setup, built: BuiltEngine) -> None:
     if installation and not installation.has_engines:
         raise no_engines_error(installation.release)
     is_speculative = built.speculation not in (Speculation.NONE, Speculation.EXTERNAL_DRAFT)
-    reasons = unhonoured_options(setup, is_cpp_decoder=True, is_speculative=is_speculative)
+    reasons = unhonoured_options(setup.sampling, Sampler.CPP, is_speculative=is_speculative)
     if setup.sampling.beam_width > built.max_beam_width:
         reasons["sampling.beam_width"] = f"the engine was built with --max_beam_width {built.max_beam_width}"
     refuse(setup, reasons | _contradictions(setup.engine, built))

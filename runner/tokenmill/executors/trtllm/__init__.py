@@ -12,23 +12,24 @@ from pathlib import Path
 
 from tokenmill.executors.protocol import Blueprint, Executor, Setup
 from tokenmill.executors.relay.executor import RelayExecutor
-from tokenmill.executors.relay.upstream import open_mpi_environment
-from tokenmill.executors.trtllm.arguments import check_job, job_limits
+from tokenmill.executors.relay.upstream import ENVIRONMENT, find_installation
+from tokenmill.executors.trtllm.arguments import check_job, choose_sampler, job_limits
 from tokenmill.executors.trtllm.runtime import LlmRuntime
 
 LAUNCH_SCRIPT = "trtllm-llmapi-launch"
 
 
 def inspect(setup: Setup) -> Blueprint:
-    check_job(setup)
-    limits, environment = job_limits(setup), open_mpi_environment()
+    installation = find_installation()
+    check_job(setup, choose_sampler(setup, has_cpp_sampler=installation is not None and installation.has_engines))
+    limits = job_limits(setup)
     world_size = setup.engine.tensor_parallel * setup.engine.pipeline_parallel
     if world_size == 1:
-        return Blueprint(limits, 1, "leader", environment=environment | {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"})
+        return Blueprint(limits, 1, "leader", environment=ENVIRONMENT | {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"})
     # The script's `python3` must be this Python. Open MPI puts its own folder first on the PATH that it is given.
     path = os.pathsep.join((str(Path(sys.executable).parent), *os.get_exec_path()))
     script = shutil.which(LAUNCH_SCRIPT, path=path) or LAUNCH_SCRIPT
-    return Blueprint(limits, world_size, "leader", ("env", f"PATH={path}", script), environment)
+    return Blueprint(limits, world_size, "leader", ("env", f"PATH={path}", script), ENVIRONMENT)
 
 
 def load(setup: Setup) -> Executor:

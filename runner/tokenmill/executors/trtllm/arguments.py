@@ -8,9 +8,10 @@ from tokenmill.errors import InvalidJob
 from tokenmill.executors.limits import checkpoint_limits
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.executors.refusals import refuse
-from tokenmill.executors.relay.decoding import USE_BUILTIN, unhonoured_options
-from tokenmill.executors.relay.upstream import find_installation
+from tokenmill.executors.relay.call import Sampler
+from tokenmill.executors.relay.options import USE_BUILTIN, unhonoured_options
 from tokenmill.model.files import ModelFiles
+from tokenmill.model.tokenizer import load_tokenizer
 
 DEFAULT_BATCH_SIZE = 2048
 DEFAULT_BATCH_TOKENS = 8192
@@ -35,18 +36,24 @@ RESERVED_OPTIONS = {
 }
 
 
-def check_job(setup: Setup) -> None:
-    engine = setup.engine
+def choose_sampler(setup: Setup, *, has_cpp_sampler: bool) -> Sampler:
+    if not has_cpp_sampler:
+        return Sampler.TORCH
+    return Sampler.EARLY_TORCH if _is_speculative(setup) or setup.sampling.top_logprobs else Sampler.CPP
+
+
+def check_job(setup: Setup, sampler: Sampler) -> None:
+    engine, config = setup.engine, setup.model.config
     for option in engine.options.keys() & RESERVED_OPTIONS.keys():
         remedy = f"set {RESERVED_OPTIONS[option]} instead" if RESERVED_OPTIONS[option] else "tokenmill sets it"
         raise InvalidJob(f"engine.options.{option}: {remedy}")
-    installation = find_installation()
-    is_cpp_decoder = installation is not None and installation.has_engines
-    reasons = unhonoured_options(setup, is_cpp_decoder=is_cpp_decoder, is_speculative=is_speculative(setup))
-    if is_cpp_decoder:  # it raises when the beams of two rows in a batch report their log-probabilities
+    reasons = unhonoured_options(setup.sampling, sampler, is_speculative=_is_speculative(setup))
+    if sampler is not Sampler.TORCH:  # the C++ one raises when two rows' beams in a batch report log-probabilities
         reasons["sampling.beam_width"] = f"it needs TensorRT-LLM 1.3 or an engine folder; {USE_BUILTIN}"
     if engine.device == "cpu":
         reasons["engine.device"] = f"TensorRT-LLM runs only on GPUs; {USE_BUILTIN}"
+    if engine.dtype != (stored := config.get("dtype") or config.get("torch_dtype") or "type"):
+        reasons["engine.dtype"] = f"it keeps the checkpoint's {stored}; {USE_BUILTIN}"
     if not _is_fp8(setup.model):
         reasons["engine.quantization"] = f"it cannot quantise at load: name an FP8 checkpoint; {USE_BUILTIN}"
     if engine.tensor_parallel % engine.expert_parallel:
@@ -54,9 +61,13 @@ def check_job(setup: Setup) -> None:
     if engine.prefix_reuse and setup.sampling.prompt_logprobs:
         reasons["engine.prefix_reuse"] = "a reused prefix would have no prompt_logprobs"
     refuse(setup, reasons)
+    if setup.sampling.is_constrained and (eos_id := load_tokenizer(setup.model).eos_id) not in setup.model.eos_ids:
+        raise InvalidJob(
+            f"engine.eos_ids: on trtllm a constrained answer ends with the tokenizer's EOS, {eos_id}: add it"
+        )
 
 
-def is_speculative(setup: Setup) -> bool:
+def _is_speculative(setup: Setup) -> bool:
     return setup.engine.options.get("speculative_config") is not None
 
 
@@ -74,7 +85,7 @@ def job_limits(setup: Setup) -> Limits:
     return replace(limits, max_prompt_tokens=min(limits.max_prompt_tokens, batch_tokens))
 
 
-def llm_arguments(setup: Setup) -> dict[str, Any]:
+def llm_arguments(setup: Setup, sampler: Sampler) -> dict[str, Any]:
     """With `engine.options` on top. Sections are dicts here, so that an option changes only the keys that it names."""
     engine, sampling, limits = setup.engine, setup.sampling, job_limits(setup)
     cache = {
@@ -86,7 +97,6 @@ def llm_arguments(setup: Setup) -> dict[str, Any]:
     graphs = {"enable_padding": True, "max_batch_size": limits.max_batch_size}
     arguments: dict[str, Any] = {
         "model": str(setup.model.folder),
-        "dtype": engine.dtype,
         "trust_remote_code": engine.trust_remote_code,
         "load_format": "dummy" if engine.weights == "random" else "auto",
         "skip_tokenizer_init": not sampling.is_constrained,
@@ -103,6 +113,8 @@ def llm_arguments(setup: Setup) -> dict[str, Any]:
         "stream_interval": 1 if setup.streaming else STREAM_INTERVAL,
         "enable_iter_perf_stats": True,
     }
+    if sampler is Sampler.CPP:
+        arguments["sampler_type"] = "TRTLLMSampler"
     if engine.expert_parallel > 1:
         arguments["moe_expert_parallel_size"] = engine.expert_parallel
     if setup.num_nodes > 1:

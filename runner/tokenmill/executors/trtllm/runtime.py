@@ -6,15 +6,15 @@ import re
 import threading
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import ExecutorStats, Setup
-from tokenmill.executors.relay.decoding import decoder_arguments, end_and_stop_ids, guide
+from tokenmill.executors.relay.call import Call, Sampler
 from tokenmill.executors.relay.figures import IterationTotals, timings
-from tokenmill.executors.relay.runtime import Call, Reply
+from tokenmill.executors.relay.runtime import Reply
 from tokenmill.executors.relay.upstream import find_installation, import_upstream
-from tokenmill.executors.trtllm.arguments import is_speculative, llm_arguments
+from tokenmill.executors.trtllm.arguments import check_job, choose_sampler, llm_arguments
 
 # A failed forward pass is a RequestError too, and only the words tell the two apart.
 ROWS_FAULT = re.compile("should not exceed|default_max_tokens|Token ID out of range|Guided decoding error")
@@ -27,7 +27,8 @@ class LlmRuntime:
     def __init__(self, setup: Setup) -> None:
         self._api = import_upstream("tensorrt_llm.llmapi")
         self._setup = setup
-        self._is_cpp_decoder = _has_cpp_decoder() and not is_speculative(setup)
+        self._sampler = choose_sampler(setup, has_cpp_sampler=_has_cpp_sampler())
+        check_job(setup, self._sampler)  # a candidate for 1.3 may have lost it, which its number did not tell
         self._llm = self._load()
         self._replies: queue.SimpleQueue[Reply | BaseException] = queue.SimpleQueue()
         self._tasks: dict[int, Future[None]] = {}
@@ -71,9 +72,7 @@ class LlmRuntime:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _load(self) -> Any:
-        arguments = llm_arguments(self._setup)
-        if self._is_cpp_decoder:  # before 1.3 the default sampler ignores seeds, penalties and min_p
-            arguments["sampler_type"] = "TRTLLMSampler"
+        arguments = llm_arguments(self._setup, self._sampler)
         llm_args = import_upstream("tensorrt_llm.llmapi.llm_args")
         if unknown := arguments.keys() - llm_args.TorchLlmArgs.model_fields.keys():
             raise InvalidJob(f"engine.options: tensorrt_llm.LLM has no argument {', '.join(sorted(unknown))}")
@@ -94,20 +93,19 @@ class LlmRuntime:
         return self._tasks.pop(call_id, None)
 
     async def _follow(self, call: Call) -> None:
-        prompt, has_beams = call.request.input_ids.tolist(), call.request.sampling.beam_width > 1
         try:
-            output = self._llm.generate_async(prompt, self._sampling_params(call), streaming=True)
+            output = self._llm.generate_async(call.prompt, self._sampling_params(call), streaming=True)
         except (ValueError, self._api.RequestError) as error:
             return self._replies.put(Reply(call.id, error=str(error), is_rows_fault=True))
         num_seen = 0
         try:
             async for _ in output:
                 if output.finished:
-                    is_cut = any(completion.finish_reason == "length" for completion in output.outputs)
-                    answers = _answers(call, output, num_seen)
-                    self._replies.put(Reply(call.id, answers, "length" if is_cut else "stop", output.decoding_iter))
-                elif has_beams:
+                    self._replies.put(_last_reply(call, output, num_seen))
+                elif call.request.sampling.beam_width > 1:
                     self._replies.put(Reply(call.id))
+                    for completion in output.outputs:  # or these would stay with a rank that another beam takes
+                        completion.logprobs.clear()
                 else:
                     self._replies.put(Reply(call.id, _answers(call, output, num_seen)))
                     num_seen = len(output.outputs[0].token_ids)
@@ -128,21 +126,21 @@ class LlmRuntime:
             await asyncio.sleep(STATS_SECONDS)
 
     def _sampling_params(self, call: Call) -> Any:
-        sampling, eos_ids = call.request.sampling, self._setup.model.eos_ids
-        arguments = decoder_arguments(call, eos_ids, is_cpp_decoder=self._is_cpp_decoder)
+        sampling, arguments = call.request.sampling, call.sampler_arguments(self._sampler)
         if sampling.beam_width > 1:
             arguments |= {"use_beam_search": True, "best_of": sampling.beam_width, "n": sampling.num_samples}
         if sampling.logprobs or sampling.top_logprobs or sampling.beam_width > 1:
-            arguments["logprobs"] = 1 if self._is_cpp_decoder else sampling.top_logprobs  # only in 1.3 does 0 mean on
-        if sampling.prompt_logprobs:
+            least = 0 if self._sampler is Sampler.TORCH else 1  # before 1.3, 0 means off
+            arguments["logprobs"] = max(sampling.top_logprobs, least)
+        if sampling.prompt_logprobs and not call.opening:
             arguments["prompt_logprobs"] = sampling.top_logprobs
-        if constraint := guide(sampling):
+        if constraint := call.guide:
             arguments["guided_decoding"] = self._api.GuidedDecodingParams(**dict([constraint]))
-        end_id, stop_ids = end_and_stop_ids(sampling, eos_ids)
         return self._api.SamplingParams(
-            max_tokens=max(call.request.max_tokens, 1),
-            end_id=end_id,
-            stop_token_ids=stop_ids,
+            max_tokens=max(call.max_tokens, 1),
+            end_id=call.end_id,
+            stop_token_ids=call.stop_ids,
+            bad_token_ids=call.banned_ids,
             include_stop_str_in_output=True,
             detokenize=False,
             return_perf_metrics=True,
@@ -150,7 +148,7 @@ class LlmRuntime:
         )
 
 
-def _has_cpp_decoder() -> bool:
+def _has_cpp_sampler() -> bool:
     installation = find_installation()
     has_choice = hasattr(import_upstream("tensorrt_llm.llmapi.llm_args"), "SamplerType")
     return installation is not None and installation.has_engines and has_choice
@@ -161,6 +159,14 @@ async def _cancel_other_tasks() -> None:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=STATS_SECONDS)
+
+
+def _last_reply(call: Call, output: Any, num_seen: int) -> Reply:
+    reasons = {completion.finish_reason for completion in output.outputs}
+    if not reasons <= {"stop", "length"}:  # as when it shuts itself down
+        return Reply(call.id, error=f"TensorRT-LLM broke the request off: {reasons}")
+    reason: Literal["stop", "length"] = "length" if "length" in reasons else "stop"
+    return Reply(call.id, _answers(call, output, num_seen), reason, output.decoding_iter)
 
 
 def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:
@@ -175,7 +181,7 @@ def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:
             answer |= _logprob_columns(ids, completion.logprobs[num_seen:], sampling.top_logprobs)
         if sampling.beam_width > 1:
             answer["cumulative_logprob"] = completion.cumulative_logprob
-        if sampling.prompt_logprobs and num_seen == 0:  # entry i scores token i + 1
+        if sampling.prompt_logprobs and not (call.opening or num_seen):  # entry i scores token i + 1
             ids = request.input_ids[1:].tolist()
             scores = _logprob_columns(ids, completion.prompt_logprobs, sampling.top_logprobs)
             answer |= {f"prompt_{name}": [None, *values] for name, values in scores.items()}
@@ -186,9 +192,11 @@ def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:
 def _logprob_columns(ids: list[int], entries: Sequence[dict[int, Any]], top: int) -> dict[str, list[Any]]:
     """An entry maps the likeliest tokens, and the chosen one, to their `Logprob`."""
     scores = [{token: value.logprob for token, value in entry.items()} for entry in entries[: len(ids)]]
-    columns: dict[str, list[Any]] = {"logprobs": [score[token] for token, score in zip(ids, scores, strict=True)]}
+    columns: dict[str, list[Any]] = {}
     if top:
         ranked = [sorted(score.items(), key=lambda item: -item[1])[:top] for score in scores]
         columns["top_ids"] = [[token for token, _ in best] for best in ranked]
         columns["top_logprobs"] = [[logprob for _, logprob in best] for best in ranked]
-    return columns
+        for token, score in zip(ids, scores, strict=True):  # 1.2 leaves out a greedy choice that tied with the best
+            score.setdefault(token, max(score.values()))
+    return columns | {"logprobs": [score[token] for token, score in zip(ids, scores, strict=True)]}

@@ -9,6 +9,7 @@ from tokenmill.executors.backends import get_backend
 from tokenmill.job.spec import Job
 from tokenmill.loop.options import RunOptions
 from tokenmill.loop.preflight import resolve_setup
+from tokenmill.model.files import locate_model
 from tokenmill.stats.wording import counted
 from tokenmill.tools.doctor.finding import Finding
 from tokenmill.tools.doctor.machine import check_gpus, check_libraries, check_mpi, check_spawning
@@ -46,7 +47,8 @@ def _examine(job: Job | None, seats: list[Seat] | None) -> Iterator[Finding]:
         return
     try:
         seats = seats or [Seat.here(job.engine.device)]
-        setup, reason = resolve_setup(job, RunOptions(), seats)
+        has_gpu = any(gpu.uuid for seat in seats for gpu in seat.gpus)
+        setup, reason = resolve_setup(job, locate_model(job.engine), RunOptions(), has_gpu=has_gpu)
         backend = get_backend(setup.engine.backend)
         places = place_replicas(seats, backend.inspect(setup).world_size, replicas=1).places
         if (place := places[0]) is None:

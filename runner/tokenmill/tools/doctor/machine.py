@@ -19,7 +19,7 @@ from tokenmill.cluster.placement import Place
 from tokenmill.engine.keeper import KeptProcess, make_scratch
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Blueprint, Limits
-from tokenmill.executors.relay.upstream import find_installation, open_mpi_environment
+from tokenmill.executors.relay.upstream import ENVIRONMENT, find_installation
 from tokenmill.tools.doctor.finding import Finding
 
 PROBE_SECONDS = 60
@@ -72,7 +72,7 @@ def _check_mpirun(mpirun: str, mpi: Mpi) -> Finding:
 
 def check_spawning(*, is_needed: bool) -> Finding:
     """As orchestrator mode does it, with the same launcher and environment."""
-    blueprint = Blueprint(Limits(0, 0, 0, 0), 2, "orchestrator", environment=open_mpi_environment())
+    blueprint = Blueprint(Limits(0, 0, 0, 0), 2, "orchestrator", environment=ENVIRONMENT)
     argv = [sys.executable, "-c", _SPAWN]
     if fault := _probe(lambda scratch: engine_command(Place(0, {"localhost": ()}), blueprint, argv, scratch)):
         remedy = "Only sharded TensorRT engines spawn, and with engine.mode: leader they do not"

@@ -104,9 +104,12 @@ class Trial:
     def eos(self) -> Finding:
         """A model may never choose EOS, so a token that it does choose is also made a stop."""
         stop = self._ask(ignore_eos=True)["output_ids"][0]
-        stopped, line = self._ask(ignore_eos=True, stop_ids=[stop]), self._ask(max_tokens=EOS_PATIENCE_TOKENS)
+        before = self._engine.stats().generated_tokens  # an answer that ran on may come back cut
+        stopped = self._ask(ignore_eos=True, stop_ids=[stop])
+        ran_on = self._engine.stats().generated_tokens - before >= ANSWER_TOKENS
+        line = self._ask(max_tokens=EOS_PATIENCE_TOKENS)
         eos_ids, ids = list(self._setup.model.eos_ids), line["output_ids"]
-        if stopped["output_ids"] != [stop] or set(ids[:-1]) & set(eos_ids):
+        if ran_on or stopped["output_ids"] != [stop] or set(ids[:-1]) & set(eos_ids):
             remedy = "Every answer would run to max_tokens: use another release, or engine.backend: builtin"
             return Finding("EOS", "FAIL", f"the engine ran past a token that should have ended the answer. {remedy}")
         if line["finish_reason"] == "stop":

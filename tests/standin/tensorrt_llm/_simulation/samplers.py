@@ -17,8 +17,7 @@ def cpp_decoder(logits, sequence, normalize_log_probs=False):
     if not top_k and not top_p:
         top_k = 1
     logits = _penalise(logits / (temperature or 1), sequence)
-    if len(sequence.ids) < (1 if config.min_tokens is None else config.min_tokens) and sequence.end_id >= 0:
-        logits[sequence.end_id] = -np.inf
+    logits = _ban(logits, sequence, 1 if config.min_tokens is None else config.min_tokens)
     logprobs = log_softmax(_apply_min_p(logits, config.min_p))
     order = np.argsort(-logprobs, kind="stable")[: top_k or None]
     mass = np.cumsum(np.exp(logprobs[order]))
@@ -27,16 +26,24 @@ def cpp_decoder(logits, sequence, normalize_log_probs=False):
 
 
 def torch_sampler_1_2(logits, sequence):
-    """It takes penalties, min_p and the seed, and ignores them."""
+    """It takes penalties, bad words, min_p and the seed, and ignores them."""
     return _draw(logits, sequence.request.sampling_config, SHARED_GENERATOR, min_p=None), log_softmax(logits)
 
 
 def torch_sampler_1_3(logits, sequence):
+    """Its raw log-probabilities come before the temperature and filters, but after constraints, bans and penalties."""
     config = sequence.request.sampling_config
-    penalised = _penalise(logits.copy(), sequence)
-    if len(sequence.ids) < (config.min_tokens or 0):
-        penalised[sequence.end_id] = -np.inf
-    return _draw(penalised, config, sequence.generator, config.min_p), log_softmax(sequence.raw_logits)
+    min_tokens = config.min_tokens + 1 if config.min_tokens else 0  # its count of tokens lags a step behind the GPU
+    logits = _ban(_penalise(logits.copy(), sequence), sequence, min_tokens)
+    return _draw(logits, config, sequence.generator, config.min_p), log_softmax(logits)
+
+
+def _ban(logits, sequence, min_tokens):
+    """`min_tokens` holds back the end id alone, and no stop word."""
+    if len(sequence.ids) < min_tokens and sequence.end_id >= 0:
+        logits[sequence.end_id] = -np.inf
+    logits[[token for (token,) in sequence.request.bad_words or ()]] = -np.inf
+    return logits
 
 
 def _draw(logits, config, generator, min_p):

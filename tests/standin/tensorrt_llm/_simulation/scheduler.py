@@ -36,7 +36,7 @@ class Engine:
     tokens_per_block: int = 32
     max_draft_len: int = 0
     evicts_unchunked: bool = False
-    keeps_end_id: bool = False
+    has_torch_sampler: bool = False
     is_llm: bool = False
     stream_interval: int = 1
 

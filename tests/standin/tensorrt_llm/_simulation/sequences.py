@@ -69,7 +69,7 @@ class Sequence(Running):
         super().__init__(*arguments)
         self.ids, self.logprobs, self.total = [], [], 0.0
         self.generator = np.random.default_rng(self.request.sampling_config.seed or 0)
-        self.matcher = self.cache = self.raw_logits = None
+        self.matcher = self.cache = None
 
     def step(self):
         """A speculative engine drafts the last token again. That is right often enough to give steps of two."""
@@ -87,22 +87,23 @@ class Sequence(Running):
             hidden, self.cache = self.prefill()
         else:
             (hidden,), self.cache = self.engine.model.forward(self.ids[-1:], self.cache)
-        self.raw_logits = logits = self.engine.model.logits(hidden)
+        logits = self.engine.model.logits(hidden)
         if self.matcher:
             logits = np.where(np.frombuffer(self.matcher.compute_logit_bias(), np.uint8) > 0, logits, -np.inf)
         token, logprobs = self.engine.sampler(logits, self)
         if self.matcher:
             self.matcher.consume_token(token)
         self.total += float(logprobs[token])
-        if token != self.end_id or self.engine.keeps_end_id:
+        if token != self.end_id or self.engine.has_torch_sampler:
             self.ids.append(token)
             self.logprobs.append(logprobs if self.engine.is_llm else float(logprobs[token]))
         text = self.request.input_token_ids + self.ids  # so a stop word may begin in the prompt
+        is_full = len(self.ids) >= self.max_tokens
         if token == self.end_id:
             self.reason = FinishReason.END_ID
         elif any(text[-len(word) :] == word for word in self.request.stop_words or ()):
-            self.reason = FinishReason.STOP_WORDS
-        elif len(self.ids) >= self.max_tokens:
+            self.reason = FinishReason.LENGTH if is_full and self.engine.has_torch_sampler else FinishReason.STOP_WORDS
+        elif is_full:
             self.reason = FinishReason.LENGTH
 
     def _compile(self, guided):
@@ -160,7 +161,7 @@ class Beams(Running):
             origin, token = divmod(int(index), totals.shape[1])
             parent, logprobs, total = parents[origin], distributions[origin], float(totals[origin, token])
             child = replace(parent, total=total, score=total / length ** (self.config.length_penalty or 0))
-            if token != self.end_id or self.engine.keeps_end_id:
+            if token != self.end_id or self.engine.has_torch_sampler:
                 child.ids = [*parent.ids, token]
                 child.logprobs = [*parent.logprobs, logprobs if self.engine.is_llm else float(logprobs[token])]
             if [token] in ends:

@@ -204,6 +204,7 @@ class Request:
     output_config: OutputConfig = field(default_factory=OutputConfig)
     end_id: Int32 | None = None
     pad_id: Int32 | None = None
+    bad_words: Lists | None = None
     stop_words: Lists | None = None
     client_id: Uint64 | None = None
     guided_decoding_params: GuidedDecodingParams | None = None

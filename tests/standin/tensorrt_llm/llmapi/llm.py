@@ -92,8 +92,13 @@ class RequestOutput:
         params, beam = self._params, output.index
         output.token_ids = ([] if params.use_beam_search else output.token_ids) + result.output_token_ids[beam]
         if result.log_probs is not None:
-            count = params.logprobs if IS_1_3 else 0  # 1.2's C++ decoder reports only the chosen token
-            output.logprobs = _entries(result.log_probs[beam], output.token_ids, count)
+            is_cpp_decoder = not IS_1_3 and self._llm.args.sampler_type == "TRTLLMSampler"
+            if is_cpp_decoder and not output.token_ids:  # it dropped the end id, so its storage has no beam yet
+                raise IndexError("list index out of range")
+            count = 0 if is_cpp_decoder else params.logprobs
+            entries = _entries(result.log_probs[beam], output.token_ids, count, has_chosen=IS_1_3 or is_cpp_decoder)
+            # Only the new places are added, even where the beams have changed rank since the last response.
+            output.logprobs = (output.logprobs + entries[len(output.logprobs) :])[: len(output.token_ids)]
             output.cumulative_logprob = result.cum_log_probs[beam]
         if metrics := result.request_perf_metrics:
             output.request_perf_metrics = metrics
@@ -102,17 +107,17 @@ class RequestOutput:
             if self.cached_tokens:
                 raise RequestError("prompt logprobs need context logits for all tokens")
             targets = self.prompt_token_ids[1:] + output.token_ids[:1]
-            output.prompt_logprobs = _entries(result.context_logits, targets, params.prompt_logprobs)
+            output.prompt_logprobs = _entries(result.context_logits, targets, params.prompt_logprobs, has_chosen=IS_1_3)
         if self.finished:
             output.finish_reason = _REASONS[result.finish_reasons[beam].name]
             if result.finish_reasons[beam].name == "STOP_WORDS" and not params.include_stop_str_in_output:
                 output.token_ids = output.token_ids[:-1]
 
 
-def _entries(distributions, ids, count):
+def _entries(distributions, ids, count, has_chosen):
     entries = []
     for logprobs, chosen in zip(distributions, ids, strict=True):
-        tokens = [*np.argsort(-logprobs)[:count].tolist(), chosen]
+        tokens = np.argsort(-logprobs)[:count].tolist() + [chosen] * has_chosen
         entries.append(
             {each: Logprob(float(logprobs[each]), int((logprobs >= logprobs[each]).sum())) for each in tokens}
         )
@@ -146,6 +151,8 @@ class LLM:
         self.args = args = TorchLlmArgs(model=model, **kwargs)
         if args.guided_decoding_backend and args.skip_tokenizer_init:
             raise ValueError("guided decoding needs a tokenizer")
+        if IS_1_3 and os.environ.get("TRTLLM_NO_USAGE_STATS") != "1":
+            raise NotImplementedError("upstream would report its usage to NVIDIA here, and the stand-in does not")
         self._ids, self._outputs, self._stats, self._stopped = itertools.count(1), {}, None, threading.Event()
         size = args.tensor_parallel_size * args.pipeline_parallel_size
         if size == 1 and os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1":
@@ -180,7 +187,9 @@ class LLM:
         if sampling_params.end_id is None:
             raise ValueError("tokenizer is required to reset end_id if it is None")
         if not self.args.enable_chunked_prefill and len(inputs) > self.args.max_num_tokens:
-            raise RequestError(f"The sum of prompt length ({len(inputs)}) should not exceed max_num_tokens")
+            raise (RequestError if IS_1_3 else ValueError)(
+                f"The sum of prompt length ({len(inputs)}) should not exceed max_num_tokens"
+            )
         try:
             request = sampling_params._to_request(inputs, streaming)
         except Exception as error:

@@ -50,7 +50,7 @@ class TorchLlmArgs(StrictBaseModel):
     tokenizer: str | None = None
     skip_tokenizer_init: bool = False
     trust_remote_code: bool = False
-    dtype: str = "auto"
+    dtype: str = "auto"  # accepted, but the model is built in the checkpoint's own
     load_format: Literal["auto", "dummy"] = "auto"
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1

@@ -26,6 +26,7 @@ class SamplingParams:
     end_id: int | None = None
     pad_id: int | None = None
     max_tokens: int = 32
+    bad_token_ids: list[int] | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
     n: int = 1
@@ -58,6 +59,8 @@ class SamplingParams:
         unset = self.temperature is None and self.top_p is None and self.top_k is None
         if self.best_of > 1 and not self.use_beam_search and (unset or self.top_k == 1 or self.temperature == 0):
             raise ValueError("Greedy decoding in the LLM API does not allow multiple returns.")
+        if IS_1_3 and max(self.logprobs or 0, self.prompt_logprobs or 0) > 100:
+            raise ValueError("logprobs must be less than or equal to 100")
 
     def _to_request(self, prompt, streaming):
         def is_on(count):
@@ -79,6 +82,7 @@ class SamplingParams:
                 return_perf_metrics=self.return_perf_metrics,
             ),
             end_id=-1 if self.ignore_eos else self.end_id,
+            bad_words=[[token] for token in self.bad_token_ids or ()],
             stop_words=[[token] for token in self.stop_token_ids or ()],
             guided_decoding_params=self.guided_decoding and self.guided_decoding._to_binding(),
         )

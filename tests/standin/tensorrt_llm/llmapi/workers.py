@@ -19,10 +19,12 @@ def load_checkpoint(args, comm=None):
         sampler = samplers.cpp_decoder if args.sampler_type == "TRTLLMSampler" else samplers.torch_sampler_1_2
     guided = None
     if args.guided_decoding_backend:
-        text = (Path(args.tokenizer or args.model) / "tokenizer.json").read_text()
+        folder = Path(args.tokenizer or args.model)
+        text = (folder / "tokenizer.json").read_text()
         vocabulary = json.loads(text)["model"]["vocab"]
+        eos = vocabulary[json.loads((folder / "tokenizer_config.json").read_text())["eos_token"]]  # not the request's
         backend = GuidedDecodingConfig.GuidedDecodingBackend.XGRAMMAR
-        guided = GuidedDecodingConfig(backend, sorted(vocabulary, key=vocabulary.get), text, [config["eos_token_id"]])
+        guided = GuidedDecodingConfig(backend, sorted(vocabulary, key=vocabulary.get), text, [eos])
     context = args.max_seq_len or config["max_position_embeddings"]
     return Engine(
         Llama(config, weights, comm),
@@ -35,7 +37,7 @@ def load_checkpoint(args, comm=None):
         kv_tokens=args.kv_cache_config.max_tokens,
         guided_decoding_config=guided,
         max_draft_len=args.speculative_config.max_draft_len if args.speculative_config else 0,
-        keeps_end_id=sampler is not samplers.cpp_decoder,
+        has_torch_sampler=sampler is not samplers.cpp_decoder,
         is_llm=True,
         stream_interval=args.stream_interval,
     )
