@@ -16,9 +16,7 @@ from tokenmill.model.files import ModelFiles, locate_model
 BACKENDS = ("builtin", "tensorrt", "trtllm")
 
 
-def choose_backend(
-    engine: Engine, model: ModelFiles, has_gpu: bool, sampling: Sampling | None = None
-) -> tuple[str, str]:
+def choose_backend(engine: Engine, model: ModelFiles, has_gpu: bool, sampling: Sampling) -> tuple[str, str]:
     """The backend's name, and why it was chosen."""
     if engine.backend != "auto":
         return engine.backend, "the job names it"
@@ -28,7 +26,7 @@ def choose_backend(
         return "builtin", "the model is a checkpoint and runs on the CPU"
     if find_installation() is None:
         return "builtin", "the model is a checkpoint and TensorRT-LLM is not installed"
-    setup = Setup(engine=engine, sampling=sampling or Sampling(), model=model)
+    setup = Setup(engine=engine, sampling=sampling, model=model)
     if (refusal := _refusal(setup, "trtllm")) and not _refusal(setup, "builtin"):
         keys = ", ".join(line.partition(":")[0] for line in refusal.splitlines())
         return "builtin", f"trtllm cannot honour {keys}"
