@@ -61,10 +61,19 @@ def test_add_norm(device, dtype, fp8):
     assert_close(residual, expected_residual)
 
 
+def test_add_norm_scaled_by_token(device, dtype):
+    residual, update, weight = torch.randn(3, 5, 576, device=device, dtype=dtype)
+    peaks, expected_peaks = torch.empty(2, 8, 1, device=device)[:, :5]
+    expected = plain.add_norm(residual.clone(), update, weight[0], 1e-5, None, 1 / 448, expected_peaks)
+    assert_close(fused.add_norm(residual, update, weight[0], 1e-5, None, 1 / 448, peaks), expected)
+    assert_close(peaks, expected_peaks, dtype)
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 def test_gate(device, dtype, fp8):
     gate_up = torch.randn(5, 2 * 3000, device=device, dtype=dtype)
-    (gated, peaks), (expected, expected_peaks) = fused.gate(gate_up, fp8), plain.gate(gate_up, fp8)
+    operands = (gate_up, fp8, 1 + torch.rand(5, 1, device=device) if fp8 else None)
+    (gated, peaks), (expected, expected_peaks) = fused.gate(*operands), plain.gate(*operands)
     assert_close(gated, expected)
     if fp8:
         assert_close(peaks, expected_peaks, dtype)

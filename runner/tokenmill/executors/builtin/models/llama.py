@@ -58,8 +58,9 @@ class Llama:
                 x, residual = x[kept], residual[kept]
             update = shard.sum(attention.out(x))
 
-            x = kernels.add_norm(residual, update, mlp.norm, self.eps, None, mlp.gate_up.input_scale)
-            x, update_scales = kernels.gate(mlp.gate_up(x), mlp.down.input_scale is not None)
+            peaks = None if mlp.gate_up.input_scale is None else residual.new_empty((len(x), 1), dtype=torch.float32)
+            x = kernels.add_norm(residual, update, mlp.norm, self.eps, None, mlp.gate_up.input_scale, peaks)
+            x, update_scales = kernels.gate(mlp.gate_up(x), mlp.down.input_scale is not None, peaks)
             update = mlp.down(x)
             if shard.size > 1 and update_scales is not None:  # each rank has its own
                 update, update_scales = update.mul_(update_scales), None

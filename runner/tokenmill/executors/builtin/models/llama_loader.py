@@ -2,7 +2,8 @@
 
 FP8 needs no calibration. An RMS norm's output has a known length, which bounds it and, by Cauchy-Schwarz, the keys
 and values made from it; attention only averages values. FP8 is a floating format, so a scale set by such a bound costs
-no precision. Only the gate's output has no useful bound, and is scaled token by token.
+no precision. The MLP's inputs are scaled token by token instead: the gate's output has no useful bound, and the norm's
+has one value that dwarfs the rest, which such a scale makes exact.
 """
 
 import math
@@ -84,7 +85,7 @@ class LlamaLoader:
             head_norms,
             rotations if rotates else None,
             Scoring(dim**-0.5, _window(config, index)),
-            self._linear([out], value_bound),
+            self._linear([out], value_bound if self._rounds_output(index) else None),
             (key_bound / FP8_MAX, value_bound / FP8_MAX) if self._precision.fp8_kv else (1.0, 1.0),
         )
 
@@ -95,7 +96,12 @@ class LlamaLoader:
         gate_up = [self._rows(f"{name}.{kind}_proj", width, own, has_bias) for kind in ("gate", "up")]
         down = self._columns(f"{name}.down_proj", width, own, has_bias)
         # Each token's scale is applied after the product, where it would scale a bias too.
-        return Mlp(norm, self._linear(gate_up, _norm_bound(norm)), self._linear([down], None if has_bias else 1.0))
+        bound = 1.0 if self._rounds_output(index) and not has_bias else None
+        return Mlp(norm, self._linear(gate_up, bound), self._linear([down], bound))
+
+    def _rounds_output(self, index: int) -> bool:
+        """What follows the last attention costs the most accuracy in FP8, and most of a prompt's tokens skip it."""
+        return self._precision.fp8_checkpoint or index < self._config.num_hidden_layers - 1
 
     def _vector(self, name: str, length: int, part: slice = ALL) -> Tensor:
         return self._weights.read(name, (length,), (part,)).values.to(self._dtype)

@@ -11,7 +11,7 @@ from tokenmill.model.files import read_json
 @dataclass(frozen=True)
 class Precision:
     quantizes: bool = False
-    """All of the layers' products run in FP8, whatever the checkpoint holds."""
+    """The layers' weights are rounded to FP8 at load, and their products run in it."""
     fp8_checkpoint: bool = False
     """The products whose weights the checkpoint holds in FP8 run in FP8. Without it, such weights are widened."""
     fp8_kv: bool = False

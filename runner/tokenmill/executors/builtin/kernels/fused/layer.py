@@ -18,24 +18,25 @@ def add_norm(
     eps: float,
     update_scales: Tensor | None = None,
     fp8_scale: float | None = None,
+    peaks: Tensor | None = None,
 ) -> Tensor:
     num_tokens, width = residual.shape
     normed = torch.empty_like(residual, dtype=residual.dtype if fp8_scale is None else FP8)
     block = triton.next_power_of_2(width)
     _add_norm[(num_tokens,)](
-        residual, update, update_scales, weight, normed, eps, 1 / (fp8_scale or 1.0), width, block,
+        residual, update, update_scales, weight, normed, peaks, eps, 1 / (fp8_scale or 1.0), width, block,
         num_warps=_warps_for(block, 16),
     )  # fmt: skip
     return normed
 
 
-def gate(gate_up: Tensor, fp8: bool = False) -> tuple[Tensor, Tensor | None]:
+def gate(gate_up: Tensor, fp8: bool = False, input_scales: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     num_tokens, width = len(gate_up), gate_up.shape[1] // 2
     gated = gate_up.new_empty((num_tokens, width), dtype=FP8 if fp8 else gate_up.dtype)
     peaks = gate_up.new_empty((num_tokens, 1), dtype=torch.float32) if fp8 else None
     block = triton.next_power_of_2(width) if fp8 else 2048  # a token's peak needs its whole row in one program
     _gate[(num_tokens, triton.cdiv(width, block))](
-        gate_up, gated, peaks, FP8_MAX, width, block, num_warps=_warps_for(block, 32 if fp8 else 16)
+        gate_up, input_scales, gated, peaks, FP8_MAX, width, block, num_warps=_warps_for(block, 32 if fp8 else 16)
     )
     return gated, peaks
 
@@ -60,7 +61,7 @@ def _warps_for(block: int, elements_per_thread: int) -> int:
 
 @triton.jit
 def _add_norm(
-    residual_ptr, update_ptr, update_scales_ptr, weight_ptr, normed_ptr, eps, inverse_scale,
+    residual_ptr, update_ptr, update_scales_ptr, weight_ptr, normed_ptr, peaks_ptr, eps, inverse_scale,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -73,17 +74,27 @@ def _add_norm(
     total = tl.load(residual_ptr + offsets, inside, 0.0).to(tl.float32) + update
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     tl.store(residual_ptr + offsets, total, inside)
-    factor = tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * inverse_scale
-    tl.store(normed_ptr + offsets, total * factor * weight, inside)
+    factor = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
+    weighted = total * weight
+    if peaks_ptr is not None:
+        peak = tl.maximum(tl.max(tl.abs(weighted)), 1e-12)
+        tl.store(peaks_ptr + token, peak * factor)
+        factor = 1 / peak
+    tl.store(normed_ptr + offsets, weighted * (factor * inverse_scale), inside)
 
 
 @triton.jit
-def _gate(gate_up_ptr, gated_ptr, peaks_ptr, FP8_MAX: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _gate(
+    gate_up_ptr, input_scales_ptr, gated_ptr, peaks_ptr, FP8_MAX: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gates = tl.load(gate_up_ptr + token * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     ups = tl.load(gate_up_ptr + (token * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    if input_scales_ptr is not None:
+        input_scale = tl.load(input_scales_ptr + token)
+        gates, ups = gates * input_scale, ups * input_scale
     gated = gates * tl.sigmoid(gates) * ups
     if peaks_ptr is not None:
         peak = tl.maximum(tl.max(tl.abs(gated)), 1e-12)

@@ -21,16 +21,22 @@ def add_norm(
     eps: float,
     update_scales: Tensor | None = None,
     fp8_scale: float | None = None,
+    peaks: Tensor | None = None,
 ) -> Tensor:
-    """Add `update`, times its scale for each token, to `residual` in place, and return the sum's RMS norm."""
+    """Add `update`, times its scale for each token, to `residual` in place, and return the sum's RMS norm.
+
+    With `peaks`, each token's largest magnitude is written there and divided out.
+    """
     residual += update if update_scales is None else update * update_scales
     normed = F.rms_norm(residual, weight.shape, weight, eps)
+    if peaks is not None:
+        normed = normed / peaks.copy_(normed.abs().amax(1, keepdim=True)).clamp_(min=1e-12)
     return normed if fp8_scale is None else to_fp8(normed, fp8_scale)
 
 
-def gate(gate_up: Tensor, fp8: bool = False) -> tuple[Tensor, Tensor | None]:
+def gate(gate_up: Tensor, fp8: bool = False, input_scales: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """SwiGLU. In FP8, each token is stretched to fill the range, and its largest magnitude is returned too."""
-    gates, ups = gate_up.chunk(2, dim=1)
+    gates, ups = (gate_up if input_scales is None else (gate_up * input_scales).to(gate_up.dtype)).chunk(2, dim=1)
     gated = F.silu(gates).mul_(ups)
     if not fp8:
         return gated, None
