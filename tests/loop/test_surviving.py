@@ -166,7 +166,7 @@ def test_a_frozen_rank_that_wakes_commits_nothing_twice(out, watched):
     assert_echoed(out.path, 280)
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_frozen_rank_0_is_named_and_replaced(out, watched, replicas):
     command = start_slow_job(watched, out, num_rows=60 * replicas, replicas=replicas, stall_seconds=1)
     watched.first("rank 0").suspend()
@@ -189,3 +189,17 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing_committed(tmp_path, out,
     assert 0 < len(read_rows(out.path)) < 100
     watched.run("run", tmp_path / "job.yaml")
     assert_echoed(out.path, 100)
+
+
+@pytest.mark.slow
+def test_a_job_that_is_suspended_whole_takes_nobody_for_frozen(out, watched):
+    command = start_slow_job(watched, out, stall_seconds=4)
+    processes = [process for of_a_role in watched.processes().values() for process in of_a_role]
+    for process in processes:
+        process.suspend()
+    time.sleep(12)
+    for process in processes:
+        process.resume()
+    printed = finish(command)
+    assert "frozen" not in printed and "no progress" not in printed
+    assert_echoed(out.path, 160)
