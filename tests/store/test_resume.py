@@ -2,17 +2,19 @@ import json
 import os
 import random
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 from support import store
-from tokenmill.errors import InvalidJob
+from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.stats.finish import finish_attempt
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.folder import OutputFolder
-from tokenmill.store.manifest import read_manifest, recorded_backend
+from tokenmill.store.manifest import Manifest, read_manifest, recorded_backend
+from tokenmill.store.results import read_results
 from tokenmill.store.rows import RowSet
 from tokenmill.store.staging import Fenced
 from tokenmill.store.verify import verify_output
@@ -152,6 +154,20 @@ def test_a_damaged_part_is_kept_aside_and_generated_again(tmp_path, harm):
     assert store.run(tmp_path, 50, n=2)[0] == lost
     assert store.stored_lines(tmp_path) == store.result_lines(range(50), n=2)
     assert list(store.snapshot(tmp_path / "damaged").values()) == [damaged]
+
+
+@pytest.mark.parametrize("look", [verify_output, lambda out: read_results(out.path).table()], ids=["verify", "read"])
+def test_rot_that_a_resume_would_not_see_is_mended_once_anyone_has_seen_it(tmp_path, monkeypatch, look):
+    monkeypatch.setattr(Manifest.survey, "__defaults__", (0,))  # as if every part were older than the newest 512 MiB
+    store.run(tmp_path, 50)
+    part = OutputFolder(tmp_path).parts()[0]
+    lost = rows_of(part)
+    flip(part, pq.read_metadata(part).row_group(0).column(2).data_page_offset, keep_time=True)
+    assert store.run(tmp_path, 50)[0] == []
+    with suppress(JobFailed):
+        look(OutputFolder(tmp_path))
+    assert store.run(tmp_path, 50)[0] == lost
+    assert store.stored_lines(tmp_path) == store.result_lines(range(50))
 
 
 def test_a_flip_of_any_byte_is_noticed_without_reading_untouched_parts(tmp_path):

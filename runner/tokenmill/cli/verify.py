@@ -15,7 +15,7 @@ def verify(out: OutFolder) -> None:
         lines = [f"{out} has {counted(len(problems), 'problem')}:"]
         lines += [f"  {problem}" for problem in problems[-_PROBLEMS_SHOWN:]]
         if survey.faults:
-            lines.append("Delete the damaged parts, and run the job again to replace their rows.")
+            lines.append("Run the job again to replace the rows of the damaged parts.")
         elif not survey.is_complete:
             lines.append("Run the job again to get the rest.")
         raise JobFailed("\n".join(lines))

@@ -67,9 +67,14 @@ class Part:
         return self.stat.st_mtime == self.footer.stamp
 
     def check(self) -> None:
-        """Read every byte. Unlike Parquet's page checksums, this also covers the page headers and the footer."""
+        """Read every byte. Unlike Parquet's page checksums, this also covers the page headers and the footer.
+
+        A part that fails loses its stamp, so that the next attempt checks it too, however old it is.
+        """
         _, recorded, actual = _checksums(self._file)
         if recorded != actual:
+            with suppress(OSError):  # whoever may not write here cannot resume the job either
+                os.utime(self._file.fileno())
             raise DamagedPart("its checksum does not match")
 
     def rows(self) -> Rows:

@@ -127,4 +127,4 @@ def read_results(out: str | PathLike[str], *, partial: bool = False) -> Results:
 
 
 def _damaged(part: Path, fault: str) -> JobFailed:
-    return JobFailed(f"{part} is damaged: {fault}. Delete it, and run the job again to replace its rows")
+    return JobFailed(f"{part} is damaged: {fault}. Run the job again to replace its rows")

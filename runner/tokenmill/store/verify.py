@@ -12,7 +12,7 @@ _ROWS_AT_ONCE = 1 << 24
 
 
 def verify_output(out: OutputFolder) -> tuple[Survey, list[str]]:
-    """Checksum and decode every part, and list the problems. Changes nothing."""
+    """Checksum and decode every part, and list the problems."""
     manifest = read_manifest(out)
     survey = manifest.survey(out.parts(), EVERY_BYTE)
     for path in survey.sound:
@@ -20,7 +20,7 @@ def verify_output(out: OutputFolder) -> tuple[Survey, list[str]]:
             with open_part(path) as part:
                 _check_samples(part, _samples_per_row(manifest))
         except DamagedPart as fault:
-            survey.faults[path] = str(fault)
+            survey.faults[path] = f"{fault}. Its checksum is right, so a run would keep it: delete it first"
         except FileNotFoundError:
             survey.faults[path] = "it was removed meanwhile"
     problems = [f"{path} is damaged: {fault}" for path, fault in sorted(survey.faults.items())]
