@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -165,3 +166,19 @@ def test_options_from_a_csv(tmp_path, tiny_model):
     results = run_table(make_job(tmp_path / "a.csv", tiny_model, sampling=sampling), answer)
     assert results["row"].to_pylist() == [0, 0, 1, 2, 2, 2]
     assert seen == {0: ("x", "y"), 1: ("[1]",), 2: ("7",)}
+
+
+def test_chat_options_take_effect_or_are_refused(prepare, tmp_path, tiny_model, tokenizer):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ 'think' if enable_thinking or effort != 'off' else 'answer' }}")
+
+    def prompt(**options):
+        chats = {"messages": [[{"role": "user", "content": "ba"}]]}
+        (request,), _ = prepare(chats, input={"chat_options": options}, engine={"model": model})
+        return tokenizer.decode([request.input_ids.tolist()])[0]
+
+    assert (prompt(), prompt(enable_thinking=False, effort="off")) == ("think", "answer")
+    with pytest.raises(InvalidJob, match=r"no variable enable_thinkng. Did you mean enable_thinking\?"):
+        prompt(enable_thinkng=False)
+    with pytest.raises(InvalidJob, match="write true or false, not no"):
+        prompt(enable_thinking="no")

@@ -4,11 +4,14 @@ import contextlib
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 
 from support.jobs import (
+    ECHO,
     UNUSED_ID,
     assert_echoed,
     finish,
@@ -81,3 +84,18 @@ def test_the_manual_on_a_job_with_an_error_row_and_a_truncated_one(tmp_path, mon
     stats = read_stats(tmp_path / "out")
     assert ([each["rows"] for each in stats["attempts"]], stats["truncated_rows"]) == ([9, 1], 1)
     assert [key for key in stats if f"`{key}`" not in MANUAL.read_text()] == []
+
+
+def test_a_chat_template_prints_the_same_time_in_every_attempt(tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%c %f') }}")
+    rows = pa.table({"messages": [[{"role": "user", "content": "ba"}]] * 2})
+    job = write_job(tmp_path, rows, engine={"model": model, "backend": ECHO}, output={"include_prompt": True})
+
+    def prompts(*arguments):
+        tokenmill("run", job, *arguments)
+        return [line["output_ids"][: line["num_prompt_tokens"]] for line in read_rows(tmp_path / "out")]
+
+    (first,) = prompts("--set", "input.limit=1")
+    assert prompts() == [first, first]
+    assert first not in prompts("--overwrite")

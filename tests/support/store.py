@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.executors.batches import TOKEN_IDS
+from tokenmill.data.layout import lay_out
+from tokenmill.data.results import result_schema
 from tokenmill.job.spec import Job
 from tokenmill.stats.finish import finish_attempt
 from tokenmill.store.attempt import begin_attempt
@@ -14,25 +15,22 @@ from tokenmill.store.folder import OutputFolder
 from tokenmill.store.writer import PartWriter
 
 FINGERPRINT = {"engine.backend": "builtin", "input prompt": "question"}
-SCHEMA = pa.schema(
-    {
-        "row": pa.int64(),
-        "sample": pa.int32(),
-        "output_ids": TOKEN_IDS,
-        "finish_reason": pa.string(),
-        "error_code": pa.string(),
-        "error": pa.string(),
-        "num_prompt_tokens": pa.int32(),
-        "num_output_tokens": pa.int32(),
-        "question": pa.string(),
-    },
-    metadata={"tokenmill.logprobs": "raw"},
-)
 
 
 def make_job(out, n=1, **output):
     sections = {"input": {"path": "/nowhere"}, "output": {"path": out, **output}, "engine": {"model": "a/model"}}
     return Job.model_validate(sections | {"sampling": {"n": n, "temperature": 1}})
+
+
+def _schema():
+    """Of a job that carries a column `question`. The metadata stands for any that a job may have."""
+    sections = {"input": {"path": "/nowhere"}, "output": {"path": "/nowhere", "text": False}}
+    job = Job.model_validate(sections | {"engine": {"model": "a/model"}})
+    schema = result_schema(job, lay_out(pa.schema({"question": pa.string()}), set(), job))
+    return schema.with_metadata({"tokenmill.logprobs": "raw"})
+
+
+SCHEMA = _schema()
 
 
 def result_lines(rows, n=1, errors=()):

@@ -11,13 +11,14 @@ import pyarrow as pa
 
 from tokenmill.data.arrays import Flags
 from tokenmill.data.columns import common_field, conform, plain_field
-from tokenmill.data.files import SAMPLED_BLOCKS, InputFile, find_files
+from tokenmill.data.files import InputFile, find_files
 from tokenmill.data.formats import Reader, Wanted
 from tokenmill.data.formats.binary import ArrowReader, NpyReader, ParquetReader
 from tokenmill.data.formats.records import WHOLE_NUMBER, RecordReader, widen
 from tokenmill.data.layout import Layout, lay_out
 from tokenmill.errors import InvalidJob, JobFailed, TokenmillError
 from tokenmill.job.spec import Job
+from tokenmill.store.digest import SAMPLED_BLOCKS, sampled_digest
 
 MIN_SCANNED_ROWS = 100_000
 """With `input.limit`, text files are scanned for their columns only this far, or to the limit."""
@@ -42,8 +43,8 @@ class Dataset:
         """What the results depend on, in entries that can be named when they change."""
 
         def digest(file: InputFile) -> str:
-            with _blaming(file):
-                return file.digest(SAMPLED_BLOCKS if len(self.files) <= _MANY_FILES else 3)
+            with _blaming(file), file.open() as source:
+                return sampled_digest(source, SAMPLED_BLOCKS if len(self.files) <= _MANY_FILES else 3)
 
         with ThreadPoolExecutor(_THREADS) as pool:
             files = {

@@ -1,7 +1,6 @@
 """Finds the files that `input.path` names, here or behind a URL."""
 
 import fnmatch
-import hashlib
 import json
 import logging
 import os
@@ -9,8 +8,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import IO
+from pathlib import PurePosixPath
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import pyarrow as pa
@@ -34,7 +32,6 @@ FORMATS: dict[str, Format] = {
 }
 _COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
 _ARROW_SCHEMES = ("s3", "gs", "gcs", "hdfs", "abfs", "abfss")
-SAMPLED_BLOCKS, _BLOCK_BYTES = 16, 2**16
 
 
 @dataclass(frozen=True)
@@ -55,33 +52,6 @@ class InputFile:
     def open_stream(self) -> pa.NativeFile:
         """From start to end, decompressed as the name says."""
         return self.filesystem.open_input_stream(self.path)
-
-    def digest(self, num_blocks: int) -> str:
-        with self.open() as file:
-            return _digest(file, num_blocks)
-
-
-def digest_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return _digest(file, SAMPLED_BLOCKS)
-
-
-def _digest(file: IO[bytes], num_blocks: int) -> str:
-    """The size, and a hash of a small file or of blocks spread over a large one, from its header to its footer."""
-    size, digest = file.seek(0, os.SEEK_END), hashlib.sha256()
-    if size <= 4 * num_blocks * _BLOCK_BYTES:
-        spans = [(0, size)]
-    else:
-        last = size - _BLOCK_BYTES
-        spans = [(last * block // (num_blocks - 1), _BLOCK_BYTES) for block in range(num_blocks)]
-        file.seek(size - 8)
-        if (tail := file.read(8)).endswith(b"PAR1"):
-            footer_bytes = min(size, int.from_bytes(tail[:4], "little") + 8)
-            spans.append((size - footer_bytes, footer_bytes))
-    for start, length in spans:
-        file.seek(start)
-        digest.update(file.read(length))
-    return f"{size} bytes, {digest.hexdigest()[:24]}"
 
 
 def find_files(job: Job) -> list[InputFile]:

@@ -34,6 +34,8 @@ def check_model_fits(job: Job, layout: Layout, model: ModelFiles) -> None:
     if not (layout.is_text or job.output.text or job.sampling.uses("stop")):
         return
     tokenizer = load_tokenizer(model)
+    if job.input.chat_options and tokenizer.chat_template:
+        tokenizer.chat_template.check_options(job.input.chat_options)
     if (layout.kind == "chat" or isinstance(job.input.template, tuple)) and tokenizer.chat_template is None:
         raise InvalidJob(
             f"the prompts are chat messages, but {job.engine.tokenizer or job.engine.model} has no chat template. "

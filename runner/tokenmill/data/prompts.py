@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from tokenmill.data.template import Template
 from tokenmill.job.spec import Job
 from tokenmill.model.files import ModelFiles
 from tokenmill.model.tokenizer import load_tokenizer
+from tokenmill.store.folder import OutputFolder
+from tokenmill.store.manifest import find_manifest
 
 Problems = dict[int, tuple[str, str]]
 """The error code and message of each bad row, by its index in the chunk."""
@@ -42,6 +46,13 @@ class PromptReader:
         self._enough_tokens = max_prompt_tokens + _MARGIN_TOKENS
         self._template = None if job.input.template is None else Template(job.input.template)
         self._tokenizer = load_tokenizer(model) if layout.is_text else None
+
+    @cached_property
+    def _chat_variables(self) -> dict[str, Any]:
+        """Some chat templates print the date, which must not differ between the attempts of a job."""
+        manifest = find_manifest(OutputFolder(self._job.output.path))
+        now = manifest.began_at if manifest else datetime.now()
+        return {"strftime_now": now.strftime} | self._job.input.chat_options
 
     def read(self, chunk: pa.Table) -> Prompts:
         return self._read_objects(chunk) if self._layout.is_text else self._read_ids(chunk)
@@ -118,7 +129,7 @@ class PromptReader:
                 raise BadRow("bad_messages", f"message {number} has no content")
         generate = self._job.sampling.max_tokens > 0
         try:
-            return self._tokenizer.render_chat(messages, generate=generate, **self._job.input.chat_options)
+            return self._tokenizer.render_chat(messages, generate=generate, **self._chat_variables)
         except Exception as error:
             raise BadRow("bad_messages", f"chat template: {error!s:.300}") from None
 

@@ -5,10 +5,12 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from tokenmill.errors import InvalidJob
+from tokenmill.job.mistakes import did_you_mean
 from tokenmill.model.sandbox import Sandbox
 
 _ANSWER_STARTS = "\ue000answer starts\ue000"
@@ -19,7 +21,7 @@ class _GenerationBlock(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
@@ -28,13 +30,25 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         sandbox = Sandbox(extensions=[loopcontrols, _GenerationBlock])
         sandbox.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
         try:
-            self._template = sandbox.from_string(
-                source, {"tools": None, "documents": None, **helpers, **special_tokens}
-            )
+            self._tree = sandbox.parse(source)
+            self._template = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InvalidJob(f"the model's chat template, line {error.lineno}: {error.message}") from None
+        helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        # A plain dict, as Jinja copies its own chain of them slowly, and for every row.
+        self._template.globals = {**sandbox.globals, "tools": None, "documents": None, **helpers, **special_tokens}
+
+    def check_options(self, options: dict[str, Any]) -> None:
+        """Jinja would pass over a misspelt variable, and take the word `no` for true."""
+        names = {node.name for node in self._tree.find_all(nodes.Name)} - {"messages"}
+        literals = [node.value for node in self._tree.find_all(nodes.Const)]
+        for name, value in options.items():
+            if name not in names:
+                hint = did_you_mean(name, names)
+                raise InvalidJob(f"input.chat_options: the model's chat template has no variable {name}.{hint}")
+            if str(value).lower() in ("yes", "no", "on", "off") and value not in literals:
+                raise InvalidJob(f"input.chat_options.{name}: write true or false, not {value}")
 
     def render(self, messages: list[dict[str, Any]], generate: bool, variables: dict[str, Any]) -> str:
         """Up to where the answer starts: a new assistant turn, or the end of the text of a last one."""

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
@@ -12,14 +13,13 @@ import pyarrow.compute as pc
 import yaml
 from pydantic import BaseModel
 
-from tokenmill.errors import InvalidJob
 from tokenmill.job.document import to_yaml
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
 from tokenmill.store.claim import OWNER_FILE, Claim
 from tokenmill.store.fingerprint import Fingerprint
 from tokenmill.store.folder import OutputFolder
-from tokenmill.store.manifest import Manifest, check_output, read_manifest
+from tokenmill.store.manifest import Manifest, check_output, find_manifest
 from tokenmill.store.part import DamagedPart, Draft, open_part, stamp_part
 from tokenmill.store.progress import Progress, progress_file
 from tokenmill.store.redact import redact, redact_job
@@ -165,24 +165,25 @@ def begin_attempt(
     """Claim the job's output folder, fence earlier attempts, and find the rows that are done."""
     started_at = started_at or time.time()
     out = OutputFolder(job.output.path)
-    settings = redact_job(job.model_dump(mode="json"))
-    manifest = Manifest(num_rows=num_rows, job=settings, tokenizer_folder=tokenizer_folder, fingerprint=fingerprint)
     check_output(job, fingerprint, num_rows, overwrite=overwrite)  # a refused job must not fence anyone
     claim = Claim(out, num_ranks)
     try:
         check_output(job, fingerprint, num_rows, overwrite=overwrite)  # only now does the folder hold still
+        earlier = find_manifest(out)
+        if overwrite or (earlier and earlier.fingerprint != fingerprint):
+            earlier = None
+        manifest = Manifest(
+            began_at=earlier.began_at if earlier else datetime.fromtimestamp(started_at).astimezone(),
+            num_rows=num_rows,
+            job=redact_job(job.model_dump(mode="json")),
+            tokenizer_folder=tokenizer_folder,
+            fingerprint=fingerprint,
+        )
         attempt = Attempt(out, manifest, claim.number, num_ranks)
-        if overwrite or not (out.parts() or _holds_same_job(out, fingerprint)):
+        if overwrite or not (earlier or out.parts()):
             attempt._clear()
         attempt._resume(started_at, retry_errors)
         attempt._describe(job)
         yield attempt
     finally:
         claim.release()
-
-
-def _holds_same_job(out: OutputFolder, fingerprint: Fingerprint) -> bool:
-    try:
-        return read_manifest(out).fingerprint == fingerprint
-    except InvalidJob:
-        return False

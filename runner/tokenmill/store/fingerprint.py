@@ -11,9 +11,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.data.files import digest_file
 from tokenmill.executors.protocol import Setup
 from tokenmill.job.spec import Job
+from tokenmill.store.digest import sampled_digest
 from tokenmill.store.redact import redact
 
 Fingerprint = dict[str, str]
@@ -101,7 +101,12 @@ def _model_files(setup: Setup) -> Fingerprint:
     files = _matching(folder, _MODEL_SETTINGS + (["*.py"] if setup.engine.trust_remote_code else []))
     if setup.engine.weights != "random":
         files += _first_kind(folder, _WEIGHTS)
-    return {f"model file {path.name}": digest_file(path) for path in files}
+    return {f"model file {path.name}": _digest_weights(path) for path in files}
+
+
+def _digest_weights(path: Path) -> str:
+    with path.open("rb") as file:
+        return sampled_digest(file)
 
 
 def _tokenizer_files(folder: Path | None) -> Fingerprint:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,14 @@ FORMAT_VERSION = 1
 _WAY_OUT = "Choose another output.path, or pass --overwrite to delete those results and start again"
 
 
+class UnknownFormat(InvalidJob):
+    """A later release wrote the output folder."""
+
+
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
+    began_at: datetime
+    """When the first attempt began, in its time zone. It is "now" to the chat template in all of them."""
     num_rows: int
     job: dict[str, Any]
     """As it last ran, without credentials."""
@@ -50,34 +57,52 @@ def read_manifest(out: OutputFolder) -> Manifest:
         raise InvalidJob(f"cannot read {out.manifest}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError):
         raise InvalidJob(f"{out.manifest} is damaged, or is not tokenmill's") from None
-    raise InvalidJob(f"{out.path} has format version {version}, and this tokenmill knows only {FORMAT_VERSION}")
+    raise UnknownFormat(
+        f"{out.path} has format version {version}, and this tokenmill knows only {FORMAT_VERSION}. Upgrade tokenmill"
+    )
+
+
+def find_manifest(out: OutputFolder) -> Manifest | None:
+    """None where there is none that can be read."""
+    try:
+        return read_manifest(out)
+    except InvalidJob:
+        return None
 
 
 def recorded_backend(out: OutputFolder) -> str | None:
     """The backend that wrote the results, if there are any."""
-    try:
-        return read_manifest(out).backend if out.parts() else None
-    except InvalidJob:
-        return None
+    manifest = find_manifest(out)
+    return manifest.backend if manifest and out.parts() else None
 
 
 def check_output(job: Job, fingerprint: Fingerprint, num_rows: int, *, overwrite: bool = False) -> None:
     """Raise `InvalidJob` unless the job can write to its output folder without harm. Changes nothing."""
     out = OutputFolder(job.output.path)
     _refuse_overlap(out, job.input.path)
+    manifest = None if overwrite else _manifest_of_results(out)
     _refuse_foreign_files(out)
-    if overwrite or not out.parts():
+    if manifest is None:
         return
-    try:
-        manifest = read_manifest(out)
-    except InvalidJob as error:
-        raise InvalidJob(f"the results in {out.data} cannot be resumed: {error}. {_WAY_OUT}") from None
     changes = describe_changes(manifest.fingerprint, fingerprint)
     if not changes and num_rows < manifest.num_rows:
         changes = [f"input.limit now allows {num_rows:,} rows of the earlier {manifest.num_rows:,}; it may only rise"]
     if changes:
         listed = "".join(f"  {change}\n" for change in changes)
         raise InvalidJob(f"{out.path} holds the results of a different job:\n{listed}{_WAY_OUT}")
+
+
+def _manifest_of_results(out: OutputFolder) -> Manifest | None:
+    """None while there are no results to keep."""
+    try:
+        manifest = read_manifest(out)
+    except UnknownFormat:
+        raise  # its results may lie where this release does not look
+    except InvalidJob as error:
+        if out.parts():
+            raise InvalidJob(f"the results in {out.data} cannot be resumed: {error}. {_WAY_OUT}") from None
+        return None
+    return manifest if out.parts() else None
 
 
 def _refuse_overlap(out: OutputFolder, input_paths: tuple[str, ...]) -> None:
@@ -96,17 +121,10 @@ def _refuse_foreign_files(out: OutputFolder) -> None:
         if os.path.lexists(folder) and not folder.is_dir():
             raise InvalidJob(f"output.path: {folder} is not a folder")
     in_the_way = [path for path in out.strangers() if path.suffix == ".parquet" or path.is_dir()]
-    if not _is_ours(out):
+    if not (out.attempt_numbers() or find_manifest(out) or out.parts()):
         in_the_way += filter(os.path.lexists, (out.manifest, out.job_file, out.stats, out.report, out.success))
     if in_the_way:
         raise InvalidJob(
             f"output.path: {in_the_way[0]} was not written by tokenmill, and is in the way of the results. "
             "Move it, or choose another folder (--overwrite removes only what tokenmill wrote)"
         )
-
-
-def _is_ours(out: OutputFolder) -> bool:
-    try:
-        return bool(out.attempt_numbers() or read_manifest(out))
-    except InvalidJob:
-        return bool(out.parts())
