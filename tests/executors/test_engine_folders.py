@@ -93,6 +93,10 @@ def test_settings_that_agree_with_the_engine_are_accepted(blueprint):
         (MEDUSA, {"medusa_choices": [[0] * depth for depth in range(1, 5)]}, "deeper than the engine's 3"),
         (MEDUSA, {"medusa_choices": [[16]]}, "beyond a head's best 16"),
         (EAGLE, {"eagle": {"choices": [[0] * depth for depth in range(1, 5)]}}, "engine.eagle.choices: .* deeper"),
+        (EAGLE, {"eagle": {"choices": [[0]]}}, "engine.eagle.choices: .* depth of 1, .* exactly 2"),
+        (EAGLE, {"eagle": {"choices": [[0], [1], [2], [0, 0], [1, 0], [2, 0]]}}, "3 nodes .* allows 2"),
+        (EAGLE, {"eagle": {"dynamic_top_k": 3}}, "engine.eagle.dynamic_top_k: .* at most 2"),
+        (EAGLE, {}, "engine.eagle is needed"),
         (LOOKAHEAD, {}, "engine.lookahead is needed"),
         (LOOKAHEAD, {"lookahead": {"window_size": 3, "ngram_size": 3, "verification_set_size": 2}}, "drafts 9 tokens"),
     ],
@@ -110,6 +114,7 @@ def test_settings_that_the_engine_cannot_meet_are_refused(blueprint, build, engi
         ({"beam_width": 5}, "beam_width"),
         ({"beam_width": {"column": "width"}}, "beam_width"),
         ({"beam_width": 2, "repetition_penalty": 1.2}, "repetition_penalty"),
+        ({"beam_width": 2, "length_penalty": -1}, "length_penalty"),
         ({"beam_width": 2, "stop": "x"}, "stop"),
         ({"min_tokens": 2, "logprobs": True}, "min_tokens"),
         ({"min_tokens": 2, "regex": "a+"}, "min_tokens"),
@@ -186,7 +191,7 @@ def test_a_release_without_engines_is_refused(blueprint, standin):
     [
         ("tp8", {"tp": 8}, 2),
         ("two-nodes", {"tp": 8, "pp": 2}, 1),
-        ("medusa", MEDUSA | {"max_draft_len": 63, "network": {"num_medusa_heads": 4}}, 1),
+        ("medusa", MEDUSA | {"network": {"num_medusa_heads": 4, "max_draft_len": 63}}, 1),
     ],
 )
 def test_the_example_jobs_fit_the_engines_that_the_docs_build(tmp_path, tiny_model, name, build, replicas):

@@ -10,7 +10,7 @@ import pytest
 
 from support.jobs import random_prompts
 from support.requests import generate, inspect, open_driver, setup_for
-from support.tensorrt import EAGLE, LOOKAHEAD, MEDUSA, RELEASE_1_3, write_engine
+from support.tensorrt import EAGLE, LOOKAHEAD, MEDUSA, RELEASE_1_3, USUAL_EAGLE, write_engine
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend
 from tokenmill.executors.relay.upstream import find_installation
@@ -18,6 +18,7 @@ from tokenmill.executors.relay.upstream import find_installation
 PROMPTS = random_prompts(6)
 ENDLESS = {"ignore_eos": True, "max_tokens": 20}
 LOOPING = {"ignore_eos": True, "max_tokens": 100}
+EVICTING = {"options": {"scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"}}}
 NGRAM = {"options": {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}}}
 
 
@@ -95,6 +96,18 @@ def test_a_rows_top_k_beyond_the_limit_is_its_error(either):
     sampling, options = ENDLESS | {"top_k": {"column": "k"}}, [{"top_k": 1025}, {"top_k": 1024}]
     lines = generate(either(sampling), PROMPTS[:2], options=options)
     assert [line["error_code"] for line in lines] == ["bad_option", None]
+
+
+def test_a_rows_negative_length_penalty_is_its_error(standin, tiny_engine):
+    standin()
+    setup = setup_for(tiny_engine, ENDLESS | {"beam_width": 2, "n": 1, "length_penalty": {"column": "penalty"}})
+    lines = generate(setup, PROMPTS[:2], options=[{"length_penalty": -0.5}, {"length_penalty": 0}])
+    assert [line["error_code"] for line in lines] == ["bad_option", None]
+
+
+def test_constraints_are_refused_where_a_request_can_be_paused(either):
+    with pytest.raises(InvalidJob, match=r"sampling\.regex: .*guaranteed_no_evict"):
+        inspect(either({"regex": "a+"}, scheduler_policy="max_utilization"))
 
 
 def test_time_spent_waiting_is_not_held_against_a_row(either, monkeypatch):
@@ -179,9 +192,9 @@ def test_the_limit_of_an_unchunked_engine_is_exact(standin, tiny_model, tmp_path
     ("build", "settings", "expected"),
     [
         (MEDUSA, {"medusa_choices": [[0], [1], [0, 0]]}, "medusa_choices=[[0], [1], [0, 0]]"),
-        (EAGLE, {}, "eagle_choices=None, greedy_sampling=True"),
+        (USUAL_EAGLE, {}, "eagle_choices=None, greedy_sampling=True"),
         (EAGLE, {"eagle": {"choices": [[0], [0, 1]]}}, "eagle_choices=[[0], [0, 1]]"),
-        (EAGLE, {"eagle": {"dynamic_top_k": 4}}, "use_dynamic_tree=True, dynamic_tree_max_topK=4"),
+        (EAGLE, {"eagle": {"dynamic_top_k": 2}}, "use_dynamic_tree=True, dynamic_tree_max_topK=2"),
         (
             LOOKAHEAD,
             {"lookahead": {"window_size": 3, "ngram_size": 2, "verification_set_size": 4}},
@@ -196,7 +209,7 @@ def test_a_speculative_engine_gives_the_same_answers_and_counts_its_drafts(
     with open_driver(setup_for(folder, LOOPING, **settings)) as driver:
         lines, counters = driver.run(PROMPTS[:3]), driver.executor.stats().counters
         limits = driver.executor.limits
-        (full,) = driver.run([[5] * 240], max_tokens=limits.max_sequence_tokens - 240)
+        (full,) = driver.run([[5] * (limits.max_sequence_tokens - 9)], max_tokens=9)
     assert expected in repr(configs[0].decoding_config)
     assert answers(lines) == answers(generate(setup_for(tiny_engine, LOOPING), PROMPTS[:3]))
     assert 0 < counters["accepted_draft_tokens"] < counters["draft_tokens"]
@@ -262,6 +275,7 @@ def test_llm_settings_arrive_and_options_change_only_what_they_name(llm_args):
         ({"quantization": "fp8"}, "cannot quantise at load"),
         ({"dtype": "float16"}, "keeps the checkpoint's float32"),
         ({"sampling": {"regex": "a+"}, "eos_ids": 7}, r"engine\.eos_ids.*tokenizer's EOS, 2"),
+        ({"sampling": {"regex": "a+"}, **EVICTING}, "guaranteed_no_evict"),
         ({"sampling": {"top_logprobs": 101}}, "the most is 100"),
         ({"tensor_parallel": 4, "expert_parallel": 3}, "must divide tensor_parallel"),
         ({"device": "cpu"}, "only on GPUs"),

@@ -10,9 +10,14 @@ from safetensors.numpy import load_file, save_file
 
 STANDIN = Path(__file__).parents[1] / "standin"
 RELEASE_1_2, RELEASE_1_3 = "1.2.0", "1.3.0"
-MEDUSA = {"speculative_decoding_mode": 4, "max_draft_len": 7, "network": {"num_medusa_heads": 3}}
+MEDUSA = {"speculative_decoding_mode": 4, "network": {"num_medusa_heads": 3, "max_draft_len": 7}}
 LOOKAHEAD = {"speculative_decoding_mode": 8, "max_draft_len": 7}
-EAGLE = {"speculative_decoding_mode": 32, "max_draft_len": 7, "network": {"num_eagle_layers": 3}}
+EAGLE = {
+    "speculative_decoding_mode": 32,
+    "max_draft_len": 7,
+    "network": {"num_eagle_layers": 2, "max_non_leaves_per_layer": 2},
+}
+USUAL_EAGLE = EAGLE | {"max_draft_len": 63, "network": {"num_eagle_layers": 4, "max_non_leaves_per_layer": 10}}
 
 
 def install_standin(monkeypatch, folder, release=RELEASE_1_2):

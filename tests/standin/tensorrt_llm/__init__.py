@@ -10,12 +10,16 @@ and the adapters were checked again, independently, against the parts that they 
 
 The bindings, under cpp/tensorrt_llm/:
     9a037a69f2c37745bfff45711aca867feba3fee0 (yihwang-nv, 1.2 in development):
-        nanobind/executor/{executorConfig,request}.cpp*, executor/executorImpl.cpp*, executor/jsonSerialization.cpp,
-        batch_manager/{llmRequest.cpp,trtGptModel.h}*, batch_manager/{trtGptModelInflightBatching,guidedDecoder}.cpp,
-        layers/topKSamplingLayer.cpp, kernels/{penaltyKernels,decodingCommon}.cu
+        nanobind/executor/{bindings,executorConfig,request}.cpp*, executor/{executorImpl,jsonSerialization}.cpp*,
+        executor/{decoding,guidedDecoding,kvCache,sampling}Config.cpp*, executor/guidedDecodingParams.cpp*,
+        batch_manager/{llmRequest.cpp,trtGptModel.h,trtGptModelInflightBatching.cpp}*,
+        batch_manager/{createNewDecoderRequests,guidedDecoder,makeDecodingBatchInputOutput}.cpp*,
+        runtime/{eagleBuffers,gptJsonConfig,utils/speculativeChoicesUtils}.cpp*,
+        layers/{penalty,sampling,topKSampling,topPSampling}Layer.cpp*, kernels/{penaltyKernels,decodingCommon}.cu*,
+        kernels/samplingTopKKernels.{h,cu}*, kernels/{samplingTopPKernels,stopCriteriaKernels,banBadWords}.cu*,
+        ../include/tensorrt_llm/{batch_manager/llmRequest,runtime/eagleModule,runtime/samplingConfig}.h*
     008b2b8d23af95e4e19fa6f354f9c5f6349b2bfc: nanobind/executor/executor.cpp*
-    78f5c2936b7bdaa56859075a3f2fcc5a63952134 (0.13): kernels/{samplingTopKKernels,stopCriteriaKernels}.cu,
-        kernels/beamSearchKernels/beamSearchKernelsTemplate.h, runtime/medusaModule.cpp
+    78f5c2936b7bdaa56859075a3f2fcc5a63952134 (0.13): kernels/beamSearchKernels/beamSearchKernelsTemplate.h
 
 `LLM` in 1.2 and the first candidates for 1.3, under tensorrt_llm/:
     f59aed070dabff4761d70e47c90fd761776c1bac: executor/result.py*, sampling_params.py
@@ -25,6 +29,7 @@ The bindings, under cpp/tensorrt_llm/:
     cc4777e94ddab84b0e2676f1dbcc91b86060329f: llmapi/mpi_session.py
     020c89e64e49f24102f1b62be96a1a68283cdf7a: llmapi/trtllm-llmapi-launch*
     021821a8dd30e8dee333c76dc1b84164ad8ca556: llmapi/__init__.py*
+    2772171155124f2bedc77b099a60a7819e4a57f2: _torch/pyexecutor/guided_decoder.py*
     e6a04aa8a87eda958a480bd84d69ca2507547ca8 (codego7250): _torch/pyexecutor/sampler.py*
     1684c52d72748cb300a7ab09d75f8745bfc27577 (codego7250): _torch/pyexecutor/llm_request.py*
     c687d231b309d9a7718e5cb7fade8dbf1241055b (codego7250): llmapi/llm_args.py*
@@ -42,9 +47,9 @@ The bindings, under cpp/tensorrt_llm/:
     0a1f13c06330bce38b337b79c57eebecbcdb4447: _torch/pyexecutor/sampler/token_ban.py*
     04086c68a7483b7f51a57486a6fd2c62e1bfafb1: ../docs/source/features/sampling.md*
 
-Also 0018c57fb1617d60ca061cef760f7e5b9f40791f: tests/unittest/api_stability/references/llm.yaml, and copies of
-llmapi/tokenizer.py* and executor/decodingConfig.cpp whose commits are not known. Pull requests 16052, 16485 and 17172
-tell when the PyTorch sampler gained bad words, penalties and seeds, 8260 of the event loop, and 12384 of usage reports.
+Also 0018c57fb1617d60ca061cef760f7e5b9f40791f: tests/unittest/api_stability/references/llm.yaml, and a copy of
+llmapi/tokenizer.py* whose commit is not known. Pull requests 16052, 16485 and 17172 tell when the PyTorch sampler
+gained bad words, penalties and seeds, 8260 of the event loop, and 12384 of usage reports.
 """
 
 from tensorrt_llm._simulation.world import join_world

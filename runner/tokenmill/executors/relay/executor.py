@@ -13,7 +13,7 @@ from tokenmill.executors.batches import Request, completion_schema, error_comple
 from tokenmill.executors.protocol import ExecutorStats, Limits, Setup
 from tokenmill.executors.relay.answers import Answer
 from tokenmill.executors.relay.call import Call
-from tokenmill.executors.relay.options import MAX_TOP_K
+from tokenmill.executors.relay.options import values_out_of_range
 from tokenmill.executors.relay.runtime import Reply, Runtime
 from tokenmill.model.tokenizer import load_tokenizer
 
@@ -88,8 +88,8 @@ class RelayExecutor:
         for request in unpack_requests(requests, self._setup.sampling):
             eos_ids = () if request.sampling.ignore_eos else self._setup.model.eos_ids
             row = self._rows[request.row] = _Row(request, tuple(dict.fromkeys(eos_ids + request.sampling.stop_ids)))
-            if (request.sampling.top_k or 0) > MAX_TOP_K:
-                self._fail(row, "bad_option", f"top_k is {request.sampling.top_k}, and the most is {MAX_TOP_K}")
+            if faults := values_out_of_range(request.sampling):
+                self._fail(row, "bad_option", "; ".join(f"{option}: {reason}" for option, reason in faults.items()))
                 continue
             seeds = request.seeds()[: 1 if request.sampling.beam_width > 1 else None] >> 1  # torch's are signed
             self._queued.extend(_Work(row, sample, seed) for sample, seed in enumerate(seeds.tolist()))

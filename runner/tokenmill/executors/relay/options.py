@@ -9,16 +9,9 @@ MAX_TOP_LOGPROBS = 100
 USE_BUILTIN = "engine.backend: builtin has it"
 
 _RANDOMISING = ("temperature", "top_k", "top_p", "min_p")
+_CONSTRAINTS = ("json_schema", "regex", "choices")
 # These change the logits in place, before any sampler reads its log-probabilities from them.
-_RESHAPING = (
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "min_tokens",
-    "json_schema",
-    "regex",
-    "choices",
-)
+_RESHAPING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", *_CONSTRAINTS)
 
 
 def needs_stream(setup: Setup) -> bool:
@@ -26,16 +19,17 @@ def needs_stream(setup: Setup) -> bool:
     return setup.streaming or any(map(setup.sampling.uses, ("stop", "stop_sequences", "timeout_seconds")))
 
 
-def unhonoured_options(sampling: Sampling, sampler: Sampler, *, is_speculative: bool) -> dict[str, str]:
+def unhonoured_options(sampling: Sampling, sampler: Sampler, *, is_speculative: bool, evicts: bool) -> dict[str, str]:
     """Each option that this job must not use, and why, for `refusals.refuse`."""
-    reasons = _logprob_faults(sampling, sampler)
-    if (sampling.top_k or 0) > MAX_TOP_K:
-        reasons["top_k"] = f"the most is {MAX_TOP_K}"
+    reasons = _logprob_faults(sampling, sampler) | values_out_of_range(sampling)
     if _filters(sampling, "top_p", neutral=1) and _filters(sampling, "min_p", neutral=0):
         reasons["min_p"] = "it would apply before top_p and not after: use one of the two"
     if sampling.is_constrained:
         reasons["ignore_eos"] = "a constrained answer ends with EOS"
         reasons["min_tokens"] = f"not with a constraint; {USE_BUILTIN}"
+    if evicts:
+        reason = "a paused answer would begin its constraint again: use the scheduler policy guaranteed_no_evict"
+        reasons |= dict.fromkeys(_CONSTRAINTS, reason)
     if "beam_width" in sampling.columns:
         reasons["beam_width"] = "all rows need the same width"
     if sampling.uses("beam_width"):
@@ -47,6 +41,16 @@ def unhonoured_options(sampling: Sampling, sampler: Sampler, *, is_speculative: 
         options += _RANDOMISING if _may_sample(sampling) else []
         reasons |= dict.fromkeys(options, "speculative decoding is for plain greedy jobs")
     return {f"sampling.{option}": reason for option, reason in reasons.items()}
+
+
+def values_out_of_range(sampling: Sampling) -> dict[str, str]:
+    """For a job, and again for each row, whose columns may set them."""
+    reasons = {}
+    if (sampling.top_k or 0) > MAX_TOP_K:
+        reasons["top_k"] = f"it is {sampling.top_k}, and the most is {MAX_TOP_K}"
+    if sampling.beam_width > 1 and sampling.length_penalty < 0:
+        reasons["length_penalty"] = f"it is {sampling.length_penalty}, and the least is 0"
+    return reasons
 
 
 def _logprob_faults(sampling: Sampling, sampler: Sampler) -> dict[str, str]:

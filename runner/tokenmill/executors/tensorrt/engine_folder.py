@@ -44,6 +44,8 @@ class BuiltEngine:
     speculation: Speculation
     max_draft_tokens: int
     max_draft_depth: int | None
+    max_draft_parents: int
+    """Eagle's limit on the nodes with children in one layer of its tree."""
 
     @property
     def world_size(self) -> int:
@@ -93,6 +95,7 @@ def _parse(model: ModelFiles) -> BuiltEngine:
             f"engine.model: {model.folder} cannot batch in flight. "
             "Build it again with --kv_cache_type paged --remove_input_padding enable"
         )
+    speculation = Speculation(build.get("speculative_decoding_mode") or 1)
     return BuiltEngine(
         release=model.config["version"],
         dtype=network["dtype"],
@@ -111,7 +114,8 @@ def _parse(model: ModelFiles) -> BuiltEngine:
         pages_context=plugins["use_paged_context_fmha"],
         returns_context_logits=build.get("gather_context_logits", False),
         tokens_per_block=plugins["tokens_per_block"],
-        speculation=Speculation(build.get("speculative_decoding_mode") or 1),
-        max_draft_tokens=build.get("max_draft_len", 0),
+        speculation=speculation,
+        max_draft_tokens=(network if speculation is Speculation.MEDUSA else build).get("max_draft_len", 0),
         max_draft_depth=network.get("num_medusa_heads") or network.get("num_eagle_layers"),
+        max_draft_parents=network["max_non_leaves_per_layer"] if speculation is Speculation.EAGLE else 0,
     )

@@ -1,6 +1,7 @@
 """A job's settings held against what its engine was built for."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,9 +13,10 @@ from tokenmill.executors.relay.call import Sampler
 from tokenmill.executors.relay.options import needs_stream, unhonoured_options
 from tokenmill.executors.relay.upstream import find_installation
 from tokenmill.executors.tensorrt.engine_folder import BuiltEngine, Speculation
-from tokenmill.job.engine import Engine, Paths
+from tokenmill.job.engine import Eagle, Engine, Paths
 
 MAX_DRAFT_CHOICES = 16  # of a node; TensorRT-LLM packs each into four bits
+DEFAULT_EAGLE_PATHS, DEFAULT_EAGLE_DEPTH, DEFAULT_EAGLE_PARENTS = 63, 4, 10
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ def check_job(setup: Setup, built: BuiltEngine) -> None:
     if installation and not installation.has_engines:
         raise no_engines_error(installation.release)
     is_speculative = built.speculation not in (Speculation.NONE, Speculation.EXTERNAL_DRAFT)
-    reasons = unhonoured_options(setup.sampling, Sampler.CPP, is_speculative=is_speculative)
+    evicts = setup.engine.scheduler_policy == "max_utilization"
+    reasons = unhonoured_options(setup.sampling, Sampler.CPP, is_speculative=is_speculative, evicts=evicts)
     if setup.sampling.beam_width > built.max_beam_width:
         reasons["sampling.beam_width"] = f"the engine was built with --max_beam_width {built.max_beam_width}"
     refuse(setup, reasons | _contradictions(setup.engine, built))
@@ -117,12 +120,37 @@ def _check_speculation(setup: Setup, built: BuiltEngine) -> None:
             raise InvalidJob(f"engine.{name} is needed: {setup.model.folder} is a {mode.name.title()} engine")
     if engine.medusa_choices:
         _check_tree("engine.medusa_choices", engine.medusa_choices, built)
-    if engine.eagle and engine.eagle.choices:
-        _check_tree("engine.eagle.choices", engine.eagle.choices, built)
+    if built.speculation is Speculation.EAGLE:
+        _check_eagle(engine.eagle or Eagle(), built)
     if engine.lookahead and engine.lookahead.num_draft_tokens > built.max_draft_tokens:
         raise InvalidJob(
             f"engine.lookahead drafts {engine.lookahead.num_draft_tokens} tokens, "
             f"but the engine was built with --max_draft_len {built.max_draft_tokens}"
+        )
+
+
+def _check_eagle(eagle: Eagle, built: BuiltEngine) -> None:
+    """With a fixed tree of the wrong shape the engine would load, and then fail every forward pass."""
+    depth, max_parents = built.max_draft_depth, built.max_draft_parents
+    if eagle.dynamic_top_k:
+        if eagle.dynamic_top_k > (most := min(max_parents, built.max_draft_tokens)):
+            raise InvalidJob(f"engine.eagle.dynamic_top_k: the engine was built for at most {most}")
+    elif eagle.choices:
+        key = "engine.eagle.choices"
+        _check_tree(key, eagle.choices, built)
+        parents_by_layer = Counter(len(parent) for parent in {path[:-1] for path in eagle.choices})
+        if len(parents_by_layer) != depth:
+            raise InvalidJob(f"{key}: the tree has a depth of {len(parents_by_layer)}, and needs exactly {depth}")
+        if (most := max(parents_by_layer.values())) > max_parents:
+            raise InvalidJob(f"{key}: {most} nodes of one layer have children, and the engine allows {max_parents}")
+    elif (
+        depth != DEFAULT_EAGLE_DEPTH
+        or built.max_draft_tokens < DEFAULT_EAGLE_PATHS
+        or max_parents < DEFAULT_EAGLE_PARENTS
+    ):
+        raise InvalidJob(
+            "engine.eagle is needed, with choices or dynamic_top_k: TensorRT-LLM's own tree does not fit an engine "
+            f"of {depth} layers, {built.max_draft_tokens} draft tokens and {max_parents} non-leaves a layer"
         )
 
 

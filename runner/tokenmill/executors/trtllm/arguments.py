@@ -47,7 +47,8 @@ def check_job(setup: Setup, sampler: Sampler) -> None:
     for option in engine.options.keys() & RESERVED_OPTIONS.keys():
         remedy = f"set {RESERVED_OPTIONS[option]} instead" if RESERVED_OPTIONS[option] else "tokenmill sets it"
         raise InvalidJob(f"engine.options.{option}: {remedy}")
-    reasons = unhonoured_options(setup.sampling, sampler, is_speculative=_is_speculative(setup))
+    evicts = "MAX_UTILIZATION" in str(llm_arguments(setup, sampler)["scheduler_config"])  # options may set it too
+    reasons = unhonoured_options(setup.sampling, sampler, is_speculative=_is_speculative(setup), evicts=evicts)
     if sampler is not Sampler.TORCH:  # the C++ one raises when two rows' beams in a batch report log-probabilities
         reasons["sampling.beam_width"] = f"it needs TensorRT-LLM 1.3 or an engine folder; {USE_BUILTIN}"
     if engine.device == "cpu":

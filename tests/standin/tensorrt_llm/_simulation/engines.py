@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 from pathlib import Path
 
 from safetensors import safe_open
@@ -11,6 +12,9 @@ from tensorrt_llm._simulation.llama import Llama
 from tensorrt_llm._simulation.samplers import cpp_decoder
 from tensorrt_llm._simulation.scheduler import Engine, Scheduler
 from tensorrt_llm._simulation.world import announce, check, mpi, receive
+
+# Paths, depth, and the most nodes with children in one layer, of the tree that Eagle takes when it is given none.
+DEFAULT_EAGLE_TREE = (63, 4, 10)
 
 
 def read_config(folder):
@@ -26,7 +30,8 @@ def load_engine(folder, config, comm):
     network, build = (read_config(folder)[key] for key in ("pretrained_config", "build_config"))
     plugins = build["plugin_config"]
     _check_devices(config.parallel_config, world_size(folder), comm, network["mapping"]["gpus_per_node"])
-    _check_speculation(config.decoding_config, network, build)
+    max_draft_len = (network if build["speculative_decoding_mode"] == 4 else build)["max_draft_len"]
+    _check_speculation(config.decoding_config, network, build["speculative_decoding_mode"], max_draft_len)
     batch_size = config.max_batch_size or build["max_batch_size"]
     check(batch_size <= build["max_batch_size"], "Runtime configured max batch size must not exceed engine max")
     check(config.max_beam_width <= build["max_beam_width"], "Runtime configured max beam width must not exceed engine")
@@ -52,8 +57,9 @@ def load_engine(folder, config, comm):
         kv_tokens=config.kv_cache_config.max_tokens,
         guided_decoding_config=config.guided_decoding_config,
         tokens_per_block=plugins["tokens_per_block"],
-        max_draft_len=build["max_draft_len"],
-        evicts_unchunked=config.scheduler_config.capacity_scheduler_policy.name == "MAX_UTILIZATION" and not chunks,
+        max_draft_len=max_draft_len,
+        evicts=config.scheduler_config.capacity_scheduler_policy.name == "MAX_UTILIZATION",
+        chunks=chunks,
     )
 
 
@@ -69,15 +75,31 @@ def _check_devices(parallel, size, comm, gpus_per_node):
         check(len(ids) * num_nodes == size, "When specifying deviceIds, deviceIds * numNodes must be equal to tp*pp*cp")
 
 
-def _check_speculation(decoding, network, build):
+def _check_speculation(decoding, network, mode, max_draft_len):
     """Settings for a mode other than the engine's are dropped."""
-    mode = build["speculative_decoding_mode"]
     if decoding and mode == 4 and (choices := decoding.medusa_choices):
-        check(len(choices) <= build["max_draft_len"], "numChoices <= getMaxDecodingDraftTokens()")
+        check(len(choices) <= max_draft_len, "numChoices <= getMaxDecodingDraftTokens()")
         check(max(map(len, choices)) <= network["num_medusa_heads"], "Medusa choices require more Medusa heads")
     if decoding and mode == 8 and (lookahead := decoding.lookahead_decoding_config):
         needed = lookahead.calculate_speculative_resource()[2]
-        check(needed <= build["max_draft_len"], "maxDraftTokens <= mModelConfig.getMaxDecodingDraftTokens()")
+        check(needed <= max_draft_len, "maxDraftTokens <= mModelConfig.getMaxDecodingDraftTokens()")
+    if mode == 32:
+        _check_eagle(decoding and decoding.eagle_config, network, max_draft_len)
+
+
+def _check_eagle(eagle, network, max_draft_len):
+    """Upstream checks a fixed tree later, and then fails every forward pass."""
+    max_parents = network["max_non_leaves_per_layer"]
+    if eagle and eagle.use_dynamic_tree:
+        check(0 < (eagle.dynamic_tree_max_topK or 0) <= min(max_parents, max_draft_len), "dynamicTreeMaxTopK")
+        return
+    size, depth, num_parents = DEFAULT_EAGLE_TREE
+    if choices := eagle and eagle.eagle_choices:
+        layers = Counter(map(len, {tuple(choice[:-1]) for choice in choices}))
+        size, depth, num_parents = len(choices), len(layers), max(layers.values())
+    check(size <= max_draft_len, "numChoices <= getMaxDecodingDraftTokens()")
+    check(depth == network["num_eagle_layers"], "EAGLE-1 requires Eagle-tree depth being equal to the EAGLE layers")
+    check(num_parents <= max_parents, "Choices tree has more non leaf nodes at a level than are allowed")
 
 
 def serve_orchestrator():

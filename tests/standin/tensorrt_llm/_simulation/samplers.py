@@ -62,6 +62,7 @@ def _apply_min_p(logits, min_p):
 
 
 def _penalise(logits, sequence):
+    """Not modelled: the C++ kernel keeps its counts by place in the batch, so they can pass between requests."""
     config, prompt = sequence.request.sampling_config, sequence.request.input_token_ids
     if penalty := config.repetition_penalty:
         seen = np.unique(prompt + sequence.ids)

@@ -35,7 +35,8 @@ class Engine:
     guided_decoding_config: Any
     tokens_per_block: int = 32
     max_draft_len: int = 0
-    evicts_unchunked: bool = False
+    evicts: bool = False
+    chunks: bool = True
     has_torch_sampler: bool = False
     is_llm: bool = False
     stream_interval: int = 1
@@ -103,7 +104,7 @@ class Scheduler:
         check(length <= limit, f"Prompt length ({length}) exceeds maximum input length ({limit}).")
         check(config.beam_width <= engine.max_beam_width, "Requested beam width is larger than configured")
         max_tokens = min(request.max_tokens, engine.max_seq_len - length - engine.max_draft_len)
-        if request.streaming and engine.evicts_unchunked:
+        if request.streaming and engine.evicts and not engine.chunks:
             check(length + max_tokens - 1 <= limit, "Request sequence length is potentially greater than max input")
         check(not request.guided_decoding_params or engine.guided_decoding_config, "GuidedDecoder is not setup")
         if config.beam_width == 1 and (config.num_return_sequences or 1) > 1:
@@ -124,6 +125,7 @@ class Scheduler:
             time.sleep(0.02)
         started, batch = time.monotonic(), self.active
         drafted, accepted = self._drafts(batch)
+        self._evict()
         try:
             check(step not in self.failing_steps, "CUDA runtime error in cudaMallocAsync: out of memory")
             for running in batch:
@@ -143,6 +145,12 @@ class Scheduler:
         self.send("stats", self._stats(step, len(batch), num_context_tokens, time.monotonic() - started, drafts))
         for response in responses:
             self.send("response", response)
+
+    def _evict(self):
+        """While the cache is over-full, the newest request is paused, and here resumed at once."""
+        held = sum(len(running.request.input_token_ids) + running.num_steps for running in self.active)
+        if self.engine.evicts and held > (self.engine.kv_tokens or held):
+            self.active[-1].matcher = None  # its tokens become its prompt, so its grammar begins again
 
     def _advance(self, running):
         allotted = running.request.allotted_time_ms

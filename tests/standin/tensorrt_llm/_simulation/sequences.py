@@ -73,7 +73,7 @@ class Sequence(Running):
 
     def step(self):
         """A speculative engine drafts the last token again. That is right often enough to give steps of two."""
-        if not self.num_steps and self.request.guided_decoding_params:
+        if self.matcher is None and self.request.guided_decoding_params:
             self.matcher = self._compile(self.request.guided_decoding_params)
         draft = self.ids[-1] if self.engine.max_draft_len and self.ids else None
         self._advance()

@@ -15,6 +15,7 @@ binding = pydantic.dataclasses.dataclass(config=_STRICT, slots=True)
 read_only = pydantic.dataclasses.dataclass(config=_STRICT, slots=True, frozen=True)
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Count = Annotated[Int32, Field(ge=0)]
 Uint64 = Annotated[int, Field(ge=0, lt=2**64)]
 Lists = list[list[Int32]]
 
@@ -37,7 +38,7 @@ class SchedulerConfig:
 @binding
 class KvCacheConfig:
     enable_block_reuse: bool = True
-    max_tokens: PositiveInt | None = None
+    max_tokens: Annotated[Int32, Field(gt=0)] | None = None
     max_attention_window: None = None
     sink_token_length: None = None
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -126,7 +127,7 @@ class DecodingConfig:
 class GuidedDecodingConfig:
     GuidedDecodingBackend: ClassVar = _GuidedDecodingBackend
     backend: Literal[_GuidedDecodingBackend.XGRAMMAR]
-    encoded_vocab: list[str] | None = None
+    encoded_vocab: list[str]  # upstream misses it only as the executor loads
     tokenizer_str: str | None = None
     stop_token_ids: list[Int32] | None = None
 
@@ -136,6 +137,9 @@ class GuidedDecodingParams:
     GuideType: ClassVar = _GuideType
     guide_type: _GuideType
     guide: str | None = None
+
+    def __post_init__(self):
+        check(self.guide is not None or self.guide_type is _GuideType.JSON, "The guide string must be provided")
 
 
 @pydantic.dataclasses.dataclass(config=_STRICT | {"arbitrary_types_allowed": True}, slots=True)
@@ -165,17 +169,17 @@ class ExecutorConfig:
 class SamplingConfig:
     beam_width: PositiveInt = 1
     _: KW_ONLY
-    top_k: Annotated[Int32, Field(ge=0)] | None = None
+    top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Uint64 | None = None
     temperature: NonNegativeFloat | None = None
-    min_tokens: Annotated[Int32, Field(ge=0)] | None = None
+    min_tokens: Count | None = None
     repetition_penalty: PositiveFloat | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    prompt_ignore_length: Int32 | None = None
-    length_penalty: float | None = None
-    early_stopping: Int32 | None = None
+    prompt_ignore_length: Count | None = None
+    length_penalty: NonNegativeFloat | None = None
+    early_stopping: Count | None = None
     num_return_sequences: PositiveInt | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
 

@@ -38,6 +38,7 @@ def load_checkpoint(args, comm=None):
         guided_decoding_config=guided,
         max_draft_len=args.speculative_config.max_draft_len if args.speculative_config else 0,
         has_torch_sampler=sampler is not samplers.cpp_decoder,
+        evicts=args.scheduler_config.capacity_scheduler_policy == "MAX_UTILIZATION",
         is_llm=True,
         stream_interval=args.stream_interval,
     )
