@@ -1,7 +1,10 @@
 """Ranks and engines, started by the real launchers."""
 
 import os
+import pty
+import shlex
 import subprocess
+import sys
 from collections import namedtuple
 
 import psutil
@@ -11,7 +14,7 @@ from support.jobs import environment
 from support.mpi_probe import PROBE, read_findings
 from support.slurm import open_mpi, slurm  # noqa: F401
 from tokenmill.cluster.engine_command import engine_command
-from tokenmill.cluster.gpus import Gpu
+from tokenmill.cluster.gpus import Gpu, has_gpu
 from tokenmill.cluster.mpi import LIBRARY_VARIABLE, OPEN_MPI_LIBRARY, find_mpi, rank_command, under_launcher
 from tokenmill.cluster.placement import Place
 from tokenmill.errors import InvalidJob
@@ -38,8 +41,6 @@ def mpich():
 @pytest.fixture
 def no_driver():
     """These tests name GPUs that are not there, which a real driver would not allow."""
-    from tokenmill.cluster.gpus import has_gpu
-
     if has_gpu():
         pytest.skip("needs a machine without GPUs")
 
@@ -95,11 +96,26 @@ def test_a_launcher_of_another_library_is_refused(mpich, open_mpi):
         ({"SLURM_STEP_NUM_TASKS": "1", "PMIX_RANK": "0", "SLURM_PTY_PORT": "4000"}, False),
         ({"SLURM_STEP_NUM_TASKS": "1", "PMIX_RANK": "0"}, True),
         ({"SLURM_STEP_NUM_TASKS": "4"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "4000", "SLURM_TASK_PID": str(2**22 + 1)}, False),
     ],
 )
 def test_batch_and_interactive_shells_are_not_ranks(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", variables)
     assert under_launcher() is expected
+
+
+@pytest.mark.slurm
+def test_what_is_typed_into_an_srun_shell_is_a_rank_only_under_a_further_launcher(slurm, mpich, tmp_path):
+    source = "from tokenmill.cluster.mpi import launcher_size; print(launcher_size(), file=open('sizes', 'a'))"
+    ask = shlex.join([sys.executable, "-c", source])
+    typed = f"{ask}; srun --overlap -n 2 {ask}; {shlex.quote(str(mpich.launcher))} -launcher fork -n 1 {ask}; exit\n"
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, typed.encode())
+    shell = slurm.command("srun", "--nodes=1", "--ntasks=4", "--mpi=pmi2", "--pty", "bash", "--norc")
+    subprocess.run(shell, env=environment(), cwd=tmp_path, stdin=terminal, stdout=terminal, timeout=120, check=True)
+    os.close(keyboard)
+    os.close(terminal)
+    assert (tmp_path / "sizes").read_text().split() == ["None", "2", "2", "1"]
 
 
 @pytest.mark.slurm

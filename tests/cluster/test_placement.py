@@ -47,8 +47,13 @@ def test_without_a_driver_gpus_are_divided_but_not_used(monkeypatch):
     assert visible_gpus() == (Gpu("0"), Gpu("1"))
     assert visible_gpus("cpu") == ()
     assert not has_gpu()
+    assert "no NVIDIA driver" in place_replicas([Seat.here("auto")], 1, "auto").notes[-1]
     with pytest.raises(InvalidJob, match="no GPU is visible"):
         visible_gpus("cuda")
+
+
+def test_mig_slices_of_one_gpu_are_divided():
+    assert layout([seat("MIG-a1,MIG-b2")] * 2) == [{"a": "MIG-a1"}, {"a": "MIG-b2"}]
 
 
 @pytest.mark.gpu

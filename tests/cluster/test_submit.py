@@ -2,11 +2,13 @@
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from support.jobs import TOKENMILL, assert_echoed, environment, read_stats, tokenmill, write_job
+from support.models import SMOLLM
 from support.slurm import slurm, unavailable  # noqa: F401
 from tokenmill.cluster.batch_script import batch_script
 from tokenmill.errors import InvalidJob
@@ -92,8 +94,6 @@ def test_an_input_may_be_missing_only_while_the_job_waits_for_another(tmp_path):
 
 
 def test_a_hub_model_is_pinned_and_read_from_the_cache(tmp_path):
-    from support.models import SMOLLM
-
     submission = prepare_submission(load_job(write_job(tmp_path, engine={"model": SMOLLM})), dry_run=True)
     assert len(submission.job.engine.revision) == 40
     assert "export HF_HUB_OFFLINE=1" in batch_script(submission)
@@ -106,7 +106,7 @@ def test_every_cluster_profile_gives_a_script(tmp_path, profile):
 
 @pytest.mark.slurm
 def test_the_job_runs_as_it_was_submitted_whatever_its_path(slurm, tmp_path):
-    folder = tmp_path / 'it\'s a "100%j" $(job) #1'
+    folder = tmp_path / 'it\'s a "100%j" $(job) #1 données'
     settings = {"nodes": 2, "gpus_per_node": 2, "time": "12:00:00", "options": ["--hold"], "setup": "echo set up"}
     job = write_job(folder, 200, slurm=settings, echo={"rows_per_step": 4, "step_seconds": 0.05})
     job_id = slurm.run(*TOKENMILL, "submit", job, "--parsable", env=environment()).stdout.strip()
@@ -120,13 +120,35 @@ def test_the_job_runs_as_it_was_submitted_whatever_its_path(slurm, tmp_path):
     assert slurm.wait_for_end(job_id) == "COMPLETED"
     assert_echoed(folder / "out", 200)
     assert "set up" in (folder / f"out/logs/slurm-{job_id}.log").read_text()
-    assert [replica["node"] for replica in read_stats(folder / "out")["attempts"][0]["replicas"]] == [
-        "n1",
-        "n1",
-        "n2",
-        "n2",
-    ]
+    replicas = read_stats(folder / "out")["attempts"][0]["replicas"]
+    assert [replica["node"] for replica in replicas] == ["n1", "n1", "n2", "n2"]
     assert "COMPLETED" in slurm.run(*TOKENMILL, "status", folder / "out").stdout
+
+
+@pytest.mark.slurm
+def test_the_shell_overrules_nothing_that_the_job_says(slurm, tmp_path):
+    job = write_job(tmp_path, slurm={"partition": "main", "time": "1:00:00", "options": ["--hold"]})
+    defaults = {"SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "5", "SBATCH_NO_REQUEUE": "1", "SBATCH_ACCOUNT": "us"}
+    stale = {"SLURM_JOB_ID": "99", "SLURM_NTASKS": "9", "SLURM_MEM_PER_CPU": "5", "CUDA_VISIBLE_DEVICES": "7"}
+    shell = environment(SQUEUE_PARTITION="urgent", **defaults, **stale)
+    job_id = slurm.run(*TOKENMILL, "submit", job, "--parsable", env=shell).stdout.strip()
+    fields = [slurm.show(job_id, field) for field in ("Partition", "TimeLimit", "Requeue", "Account")]
+    assert fields == ["main", "1:00:00", "1", "us"]
+    assert "already queued" in slurm.run(*TOKENMILL, "submit", job, env=shell, check=False).stderr
+    slurm.run("scontrol", "release", job_id)
+    assert slurm.wait_for_end(job_id) == "COMPLETED"
+    assert_echoed(tmp_path / "out", 50)
+
+
+@pytest.mark.slurm
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 always imports from the working directory")
+def test_the_working_directory_supplies_the_executor_but_not_pythons_own_modules(slurm, tmp_path):
+    (tmp_path / "mine.py").write_text("from support.executors import Echo")
+    (tmp_path / "tokenize.py").write_text("raise SystemExit('a script of the user')")
+    job = write_job(tmp_path, engine={"backend": "mine:Echo"})
+    script = Path(sys.executable).with_name("tokenmill")
+    job_id = slurm.run(script, "submit", job, "--parsable", env=environment(), cwd=tmp_path).stdout.strip()
+    assert slurm.wait_for_end(job_id) == "COMPLETED"
 
 
 @pytest.mark.slurm

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from support import jobs
 from tokenmill.cluster.mpi import OPEN_MPI_LIBRARY, find_mpi
 from tokenmill.errors import InvalidJob
 
@@ -29,13 +30,9 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
-def wait_until(condition, seconds=90, describe=lambda: ""):
-    """The condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still waiting after {seconds} s\n{describe()}"
-        time.sleep(0.5)
-    return value
+def wait_until(condition, seconds, describe):
+    """Ask seldom: each question to Slurm starts several processes."""
+    return jobs.wait_until(lambda: condition() or time.sleep(0.5), seconds, describe)
 
 
 @dataclass(frozen=True)

@@ -84,11 +84,16 @@ class Submission:
     def script_file(self) -> Path:
         return self.folder / "job.sbatch"
 
+    @property
+    def job_id_file(self) -> Path:
+        """The newest Slurm job on this output folder."""
+        return self.out.slurm / "job_id"
+
 
 def batch_script(submission: Submission) -> str:
     setup = submission.job.slurm.setup
     sections = [
-        "#!/bin/bash\n" + "".join(f"#SBATCH {_directive(option)}\n" for option in _sbatch_options(submission)),
+        "#!/bin/bash\n" + "".join(f"#SBATCH {_directive(option)}\n" for option in sbatch_options(submission)),
         _TRAPS,
         "# slurm.setup\nset -e\n" + "".join(f"{line.rstrip()}\n" for line in setup) + "set +eu\n" if setup else "",
         "".join(f"export {name}={shlex.quote(value)}\n" for name, value in _environment(submission).items()),
@@ -98,7 +103,7 @@ def batch_script(submission: Submission) -> str:
     return "\n".join(filter(None, sections))
 
 
-def _sbatch_options(submission: Submission) -> Iterator[str]:
+def sbatch_options(submission: Submission) -> Iterator[str]:
     slurm, allocation, logs = submission.job.slurm, submission.allocation, str(submission.out.logs)
     if "\\" in logs or not logs.isprintable():
         raise InvalidJob(f"output.path: Slurm cannot write its log to {logs!r}: avoid backslashes and line breaks")
@@ -133,7 +138,11 @@ def _directive(option: str) -> str:
 
 
 def _environment(submission: Submission) -> dict[str, str]:
-    environment = {SUBMISSION_VARIABLE: submission.name, PLUGIN_VARIABLE: submission.mpi_plugin}
+    environment = {
+        SUBMISSION_VARIABLE: submission.name,
+        PLUGIN_VARIABLE: submission.mpi_plugin,
+        "PYTHONSAFEPATH": "1",  # or a tokenize.py in the working directory would be taken for Python's own
+    }
     if submission.job.slurm.container:
         environment[step_request.FOLDER_VARIABLE] = str(submission.folder)
     return {**environment, **submission.environment}
@@ -145,7 +154,7 @@ def _variables(submission: Submission) -> dict[str, object]:
     return {
         "submission": submission.folder,
         "script": submission.script_file,
-        "job_id_file": out.slurm / "job_id",
+        "job_id_file": submission.job_id_file,
         "parts": out.data,
         "manifest": out.manifest,
         "stop_flag": out.stop_flag,

@@ -1,3 +1,7 @@
+# The rest is the same for every job: it runs one step at a time, and between steps the loop at the end asks Slurm
+# what has become of the job. While a step runs, it looks only at files.
+unset "${!SQUEUE_@}" # a user's default filters could hide this job
+
 say() {
     echo "$(date '+%F %T') batch script: $*"
 }
@@ -14,7 +18,7 @@ superseded() {
 }
 
 being_ended() {
-    [[ -n $terminated || ! $(about_job State) =~ ^(RUNNING|SUSPENDED|)$ ]]
+    [[ -n $terminated || ! $(about_job State) =~ ^(RUNNING|SUSPENDED|SIGNALING|CONFIGURING|RESIZING|)$ ]]
 }
 
 preempted() {
@@ -56,8 +60,9 @@ run_step() {
     local beat='' latest_beat
     local patience=$((load_seconds * 2)) # in turns of the loop, not by the clock, which runs on in a suspended job
     rm -f "$status_file" "$stop_flag" "$heartbeat"
+    # Each attempt writes the manifest. A tie counts as begun: some file systems keep only whole seconds.
+    [[ -e $submission/began && ! $submission/began -nt $manifest ]] && first_options=()
     [[ -e $submission/began ]] || touch "$submission/began"
-    [[ $manifest -nt $submission/began ]] && first_options=()
     srun --export=ALL "${step_options[@]}" "${container[@]}" "${run[@]}" "${first_options[@]}" &
     step=$!
     while kill -0 $step 2>/dev/null; do

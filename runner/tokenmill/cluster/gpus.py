@@ -34,9 +34,13 @@ def visible_gpus(device: str = "auto") -> tuple[Gpu, ...]:
     return gpus
 
 
+def count_real_gpus(device: str = "auto") -> int:
+    """The visible GPUs that a driver vouches for."""
+    return 0 if device == "cpu" else sum(gpu.uuid is not None for gpu in visible_gpus())
+
+
 def has_gpu(device: str = "auto") -> bool:
-    """Whether a driver vouches for any visible GPU."""
-    return device != "cpu" and any(gpu.uuid for gpu in visible_gpus())
+    return count_real_gpus(device) > 0
 
 
 def select_gpus(selection: str | None, uuids: Sequence[str] | None) -> tuple[Gpu, ...]:

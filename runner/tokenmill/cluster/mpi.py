@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from tokenmill.cluster.cores import release_binding
 from tokenmill.cluster.environment import ONE_HOST_SETTINGS, Command, clean_environment, scratch_settings
 from tokenmill.errors import InvalidJob
@@ -109,13 +111,31 @@ def rank_command(count: int, argv: Sequence[str], scratch: Path) -> Command:
 
 def launcher_size() -> int | None:
     """How many ranks this process's launcher started. SLURM_NTASKS would not do: a batch script has it too."""
+    if _is_in_srun_shell():
+        return None
     names = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
     return next((int(os.environ[name]) for name in names if name in os.environ), None)
 
 
 def under_launcher() -> bool:
-    """Whether mpirun or srun started this process as a rank. A shell from `srun --pty` does not count."""
+    """Whether mpirun or srun started this process as a rank. Alone under `srun --pty`, it is none."""
     return (launcher_size() or 1) > 1 or (_has_process_manager() and "SLURM_PTY_PORT" not in os.environ)
+
+
+def _is_in_srun_shell() -> bool:
+    """What is typed into `srun --pty bash` inherits the variables of a rank, and passes them to any launcher."""
+    if "SLURM_PTY_PORT" not in os.environ or _local_size():
+        return False
+    try:
+        _, *arguments = psutil.Process(int(os.environ["SLURM_TASK_PID"])).cmdline()
+    except (KeyError, ValueError, psutil.Error):  # the variables have outlived the shell, as they do in tmux
+        return True
+    return all(word.startswith("-") for word in arguments)  # srun's task was given nothing to run
+
+
+def _local_size() -> str | None:
+    """Set by the launchers of Open MPI and MPICH, and not by srun."""
+    return os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS")
 
 
 def _has_process_manager() -> bool:
@@ -124,8 +144,7 @@ def _has_process_manager() -> bool:
 
 def _is_one_host() -> bool:
     size = launcher_size()
-    local_size = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS")
-    if local_size:
+    if local_size := _local_size():
         return int(local_size) == size
     return size is None or os.environ.get("SLURM_STEP_NUM_NODES") == "1"
 
@@ -141,7 +160,7 @@ def srun_settings() -> dict[str, str]:
 def _rank_settings() -> dict[str, str]:
     settings = dict(ONE_HOST_SETTINGS) if _is_one_host() else {}
     if "PMI_FD" in os.environ:
-        is_srun = "MPI_LOCALNRANKS" not in os.environ and "SLURM_STEP_NUM_NODES" in os.environ
+        is_srun = not _local_size() and "SLURM_STEP_NUM_NODES" in os.environ
         if is_srun and not _is_one_host() and srun_settings():
             settings = srun_settings() | {"FI_PROVIDER": "tcp"}
     elif "PMIX_RANK" in os.environ:  # a launcher that the MPICH wheel cannot talk to

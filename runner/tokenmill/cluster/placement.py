@@ -72,7 +72,8 @@ def count_ranks(seat: Seat, world_size: int, replicas: Replicas) -> int:
 
 def place_replicas(seats: Sequence[Seat], world_size: int, replicas: Replicas) -> Placement:
     """Give each replica `world_size` GPUs of its own. Without GPUs, every rank can run a replica."""
-    if any(gpu.uuid for seat in seats for gpu in seat.gpus):
+    has_driver = any(gpu.uuid for seat in seats for gpu in seat.gpus)
+    if has_driver:
         # A node whose driver is down would fall back to its CPU, and put results of another precision among the rest.
         seats = [replace(seat, gpus=tuple(gpu for gpu in seat.gpus if gpu.uuid)) for seat in seats]
     gpus_of_node: dict[str, set[str]] = {seat.node: set() for seat in seats}
@@ -100,7 +101,10 @@ def place_replicas(seats: Sequence[Seat], world_size: int, replicas: Replicas) -
     places: list[Place | None] = [None] * len(seats)
     for replica, ((rank, gpus), threads) in enumerate(zip(claims, _threads(claims, seats, world_size), strict=True)):
         places[rank] = Place(replica, gpus, threads)
-    return Placement(tuple(places), tuple(_notes(len(claims), len(seats), world_size, num_gpus, replicas)))
+    notes = list(_notes(len(claims), len(seats), world_size, num_gpus, replicas))
+    if num_gpus and not has_driver:
+        notes.append("CUDA_VISIBLE_DEVICES names GPUs, but no NVIDIA driver answers: the engines will find no GPU")
+    return Placement(tuple(places), tuple(notes))
 
 
 def _within_nodes(seats: Sequence[Seat], world_size: int) -> list[_Claim]:

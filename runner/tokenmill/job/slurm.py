@@ -21,7 +21,7 @@ _OWN_OPTIONS = {
     "--(no-)?requeue": "use slurm.requeue",
     "--signal": "use slurm.drain_seconds",
     "--gpus(-per-node|-per-task)?|--gres=(.*,)?gpu.*": "use slurm.gpus_per_node and slurm.gpu_type",
-    "--ntasks(-per-node)?": "there is one task for each replica",
+    "--ntasks(-per-node|-per-gpu)?": "there is one task for each replica",
     "--array|--wrap": "a job is one script with one output folder",
 }
 

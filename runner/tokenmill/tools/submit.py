@@ -8,12 +8,13 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from tokenmill.cluster.batch_script import Allocation, Submission, batch_script
+from tokenmill.cluster.batch_script import Allocation, Submission, batch_script, sbatch_options
 from tokenmill.cluster.mpi import find_mpi
-from tokenmill.cluster.placement import Placement, place_replicas
+from tokenmill.cluster.placement import place_replicas
 from tokenmill.cluster.slurm import ACTIVE_STATES, job_state, queue_script
 from tokenmill.data.dataset import open_dataset
 from tokenmill.data.prepare import check_model_fits
+from tokenmill.engine.imports import find_own_backend_here
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend, make_setup
 from tokenmill.executors.protocol import Setup
@@ -33,11 +34,10 @@ log = logging.getLogger(__name__)
 def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retry_errors: bool = False) -> Submission:
     """Make every check that needs no GPU. This writes nothing, but fetches the model: in a dry run, without weights."""
     _refuse_secrets(job)
+    find_own_backend_here(job.engine.backend)
     has_gpu = job.engine.device != "cpu" and job.slurm.gpus_per_node != 0
     setup = make_setup(job, locate_model(job.engine, weights=False), has_gpu=has_gpu)
-    allocation, placement = _allocate(job, setup)
-    for note in placement.notes:
-        log.warning("%s", note)
+    allocation = _allocate(job, setup)
     is_ready = _input_is_ready(job, setup.model)  # before the weights, which may take an hour to fetch
     if not dry_run and is_ready:
         checked = preflight(job, RunOptions(overwrite=overwrite), allocation.seats(job.engine.device))
@@ -61,8 +61,7 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
 
 def queue(submission: Submission) -> str:
     """Returns the Slurm job's id."""
-    out, script = submission.out, batch_script(submission)
-    id_file = out.slurm / "job_id"
+    out, id_file, script = submission.out, submission.job_id_file, batch_script(submission)
     earlier = id_file.read_text().strip() if id_file.exists() else None
     if earlier and not submission.job.slurm.dependency and job_state(earlier) in ACTIVE_STATES:
         raise InvalidJob(
@@ -71,12 +70,12 @@ def queue(submission: Submission) -> str:
     try:
         out.create()
         submission.folder.mkdir(parents=True, mode=0o755)  # the script runs what is put here
-        submission.job_file.write_text(dump_job(submission.job))
+        submission.job_file.write_text(dump_job(submission.job), encoding="utf-8")
         submission.script_file.write_text(script)
     except OSError as error:
         raise explain_write_error(error, out.path) from error
     try:
-        job_id = queue_script(submission.script_file)
+        job_id = queue_script(submission.script_file, sbatch_options(submission))
     except InvalidJob:
         shutil.rmtree(submission.folder)
         raise
@@ -94,7 +93,7 @@ def _refuse_secrets(job: Job) -> None:
                 )
 
 
-def _allocate(job: Job, setup: Setup) -> tuple[Allocation, Placement]:
+def _allocate(job: Job, setup: Setup) -> Allocation:
     world_size = get_backend(setup.engine.backend).inspect(setup).world_size
     allocation = Allocation.of(job, world_size)
     try:
@@ -103,7 +102,9 @@ def _allocate(job: Job, setup: Setup) -> tuple[Allocation, Placement]:
         raise InvalidJob(
             f"with slurm.nodes: {allocation.nodes} and gpus_per_node: {allocation.gpus}, {error}"
         ) from None
-    return allocation, placement
+    for note in placement.notes:
+        log.warning("%s", note)
+    return allocation
 
 
 def _input_is_ready(job: Job, model: ModelFiles) -> bool:
