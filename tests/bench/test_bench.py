@@ -52,6 +52,33 @@ def test_a_synthetic_load_needs_only_a_config_and_is_compared_with_transformers(
     assert report["against"][0]["output_tokens"] == 60 and report["against"][0]["ratio"] > 0
 
 
+def test_the_baseline_fills_its_memory_batch_by_batch_and_backs_off_when_it_runs_out(monkeypatch):
+    import torch
+
+    from tokenmill.tools.bench import plain_generate
+
+    sizes = []
+
+    def generate(model, batch, options):
+        if len(batch) * sum(plain_generate.padded_lengths(batch)) > 800:
+            raise torch.OutOfMemoryError
+        sizes.append(len(batch))
+        return 1
+
+    monkeypatch.setattr(plain_generate, "generate", generate)
+    monkeypatch.setattr(plain_generate, "room_in_tokens", lambda model: 1000)
+    requests = [([7] * 5, [5])] * 150 + [([7] * 245, [5, 5, 5])]
+    result = plain_generate.time_requests(torch.zeros(1), requests, {"num_beams": 1})
+    assert sizes[1:] == [3, 75, 75]  # after the warm-up
+    assert (result["output_tokens"], result["generation_seconds"], result["batch_size"]) == (765, 3, 75)
+
+
+def test_gpus_that_only_the_shell_names_do_not_swell_the_workload(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "97,98")
+    workload = make_workload(load_job(write_job(tmp_path)), Shape(input_len=8), tmp_path)
+    assert workload.description["requests"] == 64
+
+
 @pytest.mark.parametrize(("num_rows", "count"), [(10, 10), (11, 10), (1000, 1), (1000, 33), (10**9, 4096)])
 def test_sampled_rows_are_distinct_and_spread_evenly(num_rows, count):
     rows = sample_rows(num_rows, count)

@@ -1,6 +1,5 @@
 """`tokenmill bench`."""
 
-import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.cli.arguments import JobFile, Overrides
+from tokenmill.cli.logs import log_to_stderr
 from tokenmill.errors import InvalidJob, JobFailed
 
 if TYPE_CHECKING:
@@ -49,18 +49,15 @@ def bench(
     Console().print(tabulate(figures))
     if report:
         write_report(figures, report)
-    if errors := [
-        f"--against {other['backend']}: {other['error']}" for other in figures["against"] if "error" in other
-    ]:
-        raise JobFailed("\n".join(errors))
+    if failed := [other for other in figures["against"] if "error" in other]:
+        raise JobFailed("\n".join(f"--against {other['backend']}: {other['error']}" for other in failed))
 
 
 def load_job_to_time(job_file: Path, overrides: list[str] | None, *, is_synthetic: bool) -> "Job":
     """Random prompts need neither an input nor an output, so a file with only `engine` will do."""
     from tokenmill.job.load import load_job
 
-    logging.basicConfig(format="tokenmill: %(message)s")
-    logging.getLogger("tokenmill.tools").setLevel(logging.INFO)
+    log_to_stderr()
     if not is_synthetic:
         return load_job(job_file, overrides or ())
     overrides = [*(overrides or ()), f"input.path={os.devnull}"]

@@ -85,16 +85,11 @@ class OtherTool:
             name: value for name in _FOR_TRANSFORMERS if sampling.uses(name) and (value := getattr(sampling, name))
         }
         task = {"folder": str(self._setup.model.folder), "engine": engine.model_dump(mode="json"), "options": options}
-        (folder / "task.json").write_text(json.dumps(task | {"requests": requests}))
-        argv = [
-            sys.executable,
-            "-m",
-            "tokenmill.tools.bench.plain_generate",
-            folder / "task.json",
-            folder / "result.json",
-        ]
+        task_file, result_file = folder / "task.json", folder / "result.json"
+        task_file.write_text(json.dumps(task | {"requests": requests}))
+        argv = [sys.executable, "-m", "tokenmill.tools.bench.plain_generate", task_file, result_file]
         gpus, _ = self._run(argv, Blueprint(self._blueprint.limits), folder)
-        result = json.loads((folder / "result.json").read_bytes())
+        result = json.loads(result_file.read_bytes())
         return result["output_tokens"] / result["generation_seconds"], gpus, result
 
     def _trtllm_bench(self, requests: Requests, folder: Path) -> tuple[float, int, Figures]:

@@ -36,10 +36,14 @@ def load_model(folder: str, engine: dict[str, Any]) -> Any:
     return model.eval()
 
 
+def padded_lengths(batch: list[Request]) -> tuple[int, int]:
+    return max(len(ids) for ids, _ in batch), max(max(lengths) for _, lengths in batch)
+
+
 def generate(model: Any, batch: list[Request], options: dict[str, Any]) -> float:
     """The seconds that it took."""
     began = time.perf_counter()
-    width, length = max(len(ids) for ids, _ in batch), max(max(lengths) for _, lengths in batch)
+    width, length = padded_lengths(batch)
     ids = torch.tensor([[0] * (width - len(ids)) + ids for ids, _ in batch], device=model.device)
     mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids, _ in batch], device=model.device)
     output = model.generate(ids, attention_mask=mask, max_new_tokens=length, **options).cpu()
@@ -58,28 +62,37 @@ def room_in_tokens(model: Any) -> int:
     return int(_KV_SHARE * torch.cuda.mem_get_info()[0] / bytes_per_token)
 
 
+def count_fitting(requests: list[Request], room: int, beams: int) -> int:
+    """How many of the first requests make a batch, padded to their longest prompt and answer. At least one."""
+    width = length = 0
+    for count, (ids, lengths) in enumerate(requests, 1):
+        width, length = max(width, len(ids)), max(length, *lengths)
+        if count * beams > _MOST_SEQUENCES or count * beams * (width + length) > room:
+            return max(1, count - 1)
+    return len(requests)
+
+
 def time_requests(model: Any, requests: list[Request], options: dict[str, Any]) -> dict[str, Any]:
     """Batches that ran out of memory are not on the clock."""
-    if options["num_beams"] == 1:
+    beams, room = options["num_beams"], room_in_tokens(model)
+    if beams == 1:
         requests = [(ids, [length]) for ids, lengths in requests for length in lengths]
-    requests.sort(key=lambda request: len(request[0]), reverse=True)
-    size = min(_MOST_SEQUENCES, room_in_tokens(model) // max(len(ids) + max(lengths) for ids, lengths in requests))
-    size = max(1, min(len(requests), size // options["num_beams"]))
-    generate(model, [(ids[:16], [4]) for ids, _ in requests[:size]], options)
+    waiting = sorted(requests, key=lambda request: len(request[0]), reverse=True)
+    generate(model, [(ids[:16], [4]) for ids, _ in waiting[: count_fitting(waiting, room, beams)]], options)
 
-    done, seconds = 0, 0.0
-    while done < len(requests):
+    seconds, largest = 0.0, 0
+    while waiting:
+        batch = waiting[: count_fitting(waiting, room, beams)]
         try:
-            seconds += generate(model, requests[done : done + size], options)
-            done += size
-            continue
+            seconds += generate(model, batch, options)
         except torch.OutOfMemoryError:
-            if size == 1:
+            if len(batch) == 1:
                 raise
-        size //= 2
-        torch.cuda.empty_cache()
+            room = len(batch) * beams * sum(padded_lengths(batch)) * 3 // 4
+        else:
+            waiting, largest = waiting[len(batch) :], max(largest, len(batch))
     output_tokens = sum(sum(lengths) for _, lengths in requests)
-    details = {"batch_size": size, "dtype": str(model.dtype).removeprefix("torch.")}
+    details = {"batch_size": largest, "dtype": str(model.dtype).removeprefix("torch.")}
     return {"output_tokens": output_tokens, "generation_seconds": seconds, **details}
 
 

@@ -28,12 +28,14 @@ def benchmark(job: Job, shape: Shape, against: Sequence[str] = ()) -> Report:
     """Our figures are at the top level. A comparison that fails has an `error`, and costs none of the others."""
     with scratch_folder() as scratch:
         workload = make_workload(job, shape, scratch)
-        tools = {name: OtherTool(name, workload) for name in against if name in TOOLS}
+        tools = {}
         for name in against:
-            if name not in (*TOOLS, *BACKENDS) and ":" not in name:
-                raise InvalidJob(f"--against {name}: choose from {', '.join((*BACKENDS, *TOOLS))}, or module:Class")
-            if name not in TOOLS:
+            if name in TOOLS:
+                tools[name] = OtherTool(name, workload)
+            elif name in BACKENDS or ":" in name:
                 inspect_engine(change(workload.job, {"engine.backend": name}))
+            else:
+                raise InvalidJob(f"--against {name}: choose from {', '.join((*BACKENDS, *TOOLS))}, or module:Class")
 
         log.info("timing %s requests", number(workload.description["requests"]))
         ours = time_workload(workload, scratch / "ours")

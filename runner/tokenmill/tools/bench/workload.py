@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from tokenmill.cluster.gpus import has_gpu, visible_gpus
+from tokenmill.cluster.gpus import count_real_gpus, has_gpu
 from tokenmill.data.dataset import Dataset, open_dataset
+from tokenmill.engine.imports import find_own_backend_here
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend, make_setup
 from tokenmill.executors.protocol import Blueprint, Setup
@@ -66,6 +67,7 @@ def change(job: Job, settings: Mapping[str, Any]) -> Job:
 
 
 def inspect_engine(job: Job) -> tuple[Setup, Blueprint]:
+    find_own_backend_here(job.engine.backend)
     setup = make_setup(job, has_gpu=has_gpu(job.engine.device))
     return setup, get_backend(setup.engine.backend).inspect(setup)
 
@@ -80,10 +82,8 @@ def make_workload(job: Job, shape: Shape, folder: Path) -> Workload:
         columns = {option: name for option, name in columns.items() if option not in ("max_tokens", "ignore_eos")}
         settings |= {"sampling.max_tokens": shape.output_len, "sampling.ignore_eos": True, "sampling.columns": columns}
     changed = change(job, settings)
-    num_gpus = len(visible_gpus(job.engine.device))
-    requests = shape.requests or max(
-        8, (num_gpus * _SEQUENCES_PER_GPU or _SEQUENCES_ON_CPU) // job.sampling.num_samples
-    )
+    sequences = count_real_gpus(job.engine.device) * _SEQUENCES_PER_GPU or _SEQUENCES_ON_CPU
+    requests = shape.requests or max(8, sequences // job.sampling.num_samples)
 
     rows = folder / "rows"
     rows.mkdir()
