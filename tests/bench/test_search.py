@@ -1,8 +1,13 @@
+import math
 import random
 
+from support.jobs import write_job
+from tokenmill.cluster.placement import Seat
 from tokenmill.executors.protocol import Blueprint, Limits
 from tokenmill.job.load import load_job
-from tokenmill.store.fingerprint import _MAY_CHANGE
+from tokenmill.loop.options import RunOptions
+from tokenmill.loop.preflight import preflight
+from tokenmill.tools.bench.workload import change
 from tokenmill.tools.tune.grid import default_grid
 from tokenmill.tools.tune.search import Search, Trial
 
@@ -54,13 +59,26 @@ def test_settings_that_turn_rows_away_do_not_win():
     assert search.ranking()[-1].failure == "7 rows became errors"
 
 
-def test_default_grids_change_no_result():
-    job = load_job({"input": {"path": "in"}, "output": {"path": "out"}, "engine": {"model": "a/b", "kv_fraction": 0.5}})
+def test_a_trial_is_hopeless_only_beside_one_that_ran():
+    search = Search(GRID, OWN, [Trial(settings={}, failure="out of memory", seconds=1)])
+    assert search.hopeless_seconds == math.inf
+    search.record(Trial(settings={"a": 1}, rate=5, seconds=100))
+    assert search.hopeless_seconds == 360
+
+
+def fingerprint(job):
+    return preflight(job, RunOptions(), [Seat("here")]).fingerprint
+
+
+def test_default_grids_change_no_result(tmp_path):
+    job = load_job(write_job(tmp_path, engine={"kv_fraction": 0.5}))
     blueprint = Blueprint(Limits(1, 1, 1, max_batch_size=64))
     grids = {
         backend: default_grid(job, backend, blueprint, num_gpus=4) for backend in ("builtin", "trtllm", "tensorrt")
     }
-    assert {key.removeprefix("engine.") for grid in grids.values() for key in grid} <= _MAY_CHANGE["engine"]
+    settings = {(key, value) for grid in grids.values() for key in grid for value in grid[key]}
+    for key, value in settings:
+        assert fingerprint(change(job, {key: value})) == fingerprint(job), key
     assert grids["builtin"]["engine.tensor_parallel"] == [1, 2, 4]
     assert grids["builtin"]["engine.kv_fraction"][0] == 0.5
     assert grids["tensorrt"]["engine.max_batch_size"] == [None, 32, 16]

@@ -1,11 +1,16 @@
 import json
+import math
+import os
 import signal
 
-from support.jobs import finish, start_tokenmill, tokenmill, wait_until, write_job
+from support.jobs import environment, finish, start_tokenmill, tokenmill, wait_until, write_job
 from tokenmill.job.load import load_job
+from tokenmill.tools.bench.workload import Shape
+from tokenmill.tools.tune.search import Search
+from tokenmill.tools.tune.tuner import tune_job
 
 # Echo answers `rows_per_step` rows in each step, so its rate follows that setting and not the machine's.
-ECHO = {"step_seconds": 0.2}
+ECHO = {"step_seconds": 0.4}
 
 
 def read_trials(folder):
@@ -20,7 +25,7 @@ def test_an_interrupted_search_resumes_outlives_a_failure_and_writes_a_profile(t
             ECHO | {"fault": "out_of_memory", "fault_times": 1, "folder": str(tmp_path)},
         ]
     }
-    job = write_job(tmp_path, 32, echo=ECHO | {"rows_per_step": 8}, tune={"grid": grid})
+    job = write_job(tmp_path, 32, echo=ECHO | {"rows_per_step": 6}, tune={"grid": grid})
     first = start_tokenmill("tune", job)
     wait_until(lambda: read_trials(tmp_path))
     first.send_signal(signal.SIGINT)
@@ -44,6 +49,26 @@ def test_with_no_time_only_the_jobs_own_settings_are_timed(tmp_path):
     assert [trial["settings"] for trial in read_trials(tmp_path)] == [{}]
     assert "no time to time it again" in printed
     assert load_job(tmp_path / "job.yaml", [f"extends={tmp_path}/job.tuned.yaml"]) == load_job(tmp_path / "job.yaml")
+
+
+def test_the_budget_cuts_a_trial_short(tmp_path):
+    job = write_job(tmp_path, echo={"step_seconds": 3600})
+    assert "raise --minutes" in tokenmill("tune", job, "--minutes", 0.05, status=1)
+    assert not read_trials(tmp_path)
+
+
+def test_a_hopeless_trial_is_given_up_and_the_search_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", environment())
+    monkeypatch.setattr(Search, "hopeless_seconds", property(lambda search: 1 if search.num_tried else math.inf))
+    job = load_job(write_job(tmp_path, tune={"grid": {"engine.options": [{"step_seconds": 3600}]}}))
+    search = tune_job(job, Shape(), tmp_path / "job.tuned.yaml", max_trials=2, budget_seconds=3600)
+    assert "given up" in search.ranking()[-1].failure and len(search.winner().rates) == 3
+
+
+def test_a_search_in_which_nothing_ran_starts_afresh(tmp_path):
+    job = write_job(tmp_path, echo={"fault": "out_of_memory", "fault_times": 1, "folder": str(tmp_path)})
+    assert "no trial succeeded" in tokenmill("tune", job, "--minutes", 0, status=1)
+    assert "extends:" in tokenmill("tune", job, "--minutes", 0)
 
 
 def test_mistakes_cost_no_trial(tmp_path):

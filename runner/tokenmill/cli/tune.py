@@ -18,7 +18,7 @@ def tune(
     max_trials: Annotated[
         int, typer.Option(min=1, help="Settings to try, those of an interrupted search included.")
     ] = 20,
-    minutes: Annotated[float, typer.Option(min=0, help="Start no trial that is likely to end later than this.")] = 60,
+    minutes: Annotated[float, typer.Option(min=0, help="Stop after this long. 0 times only the job as it is.")] = 60,
     profile: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where the best settings go. By default, JOB.tuned.yaml.")
     ] = None,

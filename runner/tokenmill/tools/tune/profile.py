@@ -13,6 +13,7 @@ from tokenmill.job.spec import Job
 from tokenmill.stats.wording import UNMEASURED, number, printable
 from tokenmill.tools.bench.workload import Workload, nest
 from tokenmill.tools.tune.grid import look_up
+from tokenmill.tools.tune.journal import replace_file
 from tokenmill.tools.tune.search import Search, Settings
 
 _HEADER = "# Written by `tokenmill tune`"
@@ -33,9 +34,7 @@ def write_profile(search: Search, workload: Workload, profile: Path) -> None:
     assert winner
     settings = {key: value for key, value in (search.own_values | winner.settings).items() if value is not None}
     header = f"{_HEADER}: {number(winner.rate)} {unit(workload.job)} on {workload.description['requests']:,} rows.\n"
-    draft = profile.with_name(f".{profile.name}.draft")
-    draft.write_text(header + to_yaml(nest(settings)))
-    draft.replace(profile)
+    replace_file(profile, header + to_yaml(nest(settings)))
 
 
 def generates(job: Job) -> bool:

@@ -1,6 +1,7 @@
 """Which settings to time next, and which have won. Nothing here runs anything."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -83,6 +84,12 @@ class Search:
     def mean_seconds(self) -> float:
         seconds = [trial.seconds for candidate in self._candidates for trial in candidate.trials if not trial.refused]
         return statistics.mean(seconds) if seconds else 0
+
+    @property
+    def hopeless_seconds(self) -> float:
+        """A trial that runs this long has lost. The minute is for a start-up with kernels to compile."""
+        seconds = [trial.seconds for candidate in self._candidates for trial in candidate.trials if trial.rate]
+        return 3 * min(seconds, default=math.inf) + 60
 
     def ranking(self) -> list[Candidate]:
         return sorted(self._candidates, key=lambda candidate: -candidate.rate)

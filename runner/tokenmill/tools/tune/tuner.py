@@ -1,78 +1,105 @@
-"""Runs the trials of a search within its budget, and keeps them so that an interrupted search resumes."""
+"""Runs the trials of a search within its budget."""
 
-import hashlib
-import json
+import contextlib
 import logging
+import math
 import shutil
+import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
-
-from tokenmill.cluster.gpus import visible_gpus
+from tokenmill.cluster.gpus import count_real_gpus
 from tokenmill.cluster.placement import Seat, count_ranks, place_replicas
-from tokenmill.data.dataset import open_dataset
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.spec import Job
-from tokenmill.stats.wording import number
+from tokenmill.stats.wording import duration, number
 from tokenmill.store.redact import redact
 from tokenmill.tools.bench.report import check_writable
 from tokenmill.tools.bench.timing import scratch_folder, time_workload
 from tokenmill.tools.bench.workload import Shape, Workload, change, inspect_engine, make_workload
 from tokenmill.tools.tune.grid import default_grid, look_up
+from tokenmill.tools.tune.journal import Journal, describe_conditions
 from tokenmill.tools.tune.profile import check_replaceable, describe, generates, unit, write_profile
 from tokenmill.tools.tune.search import FINALISTS, Search, Settings, Trial
 
 log = logging.getLogger(__name__)
 
+_LONGEST_ALARM_SECONDS = 10**8
 
-class Entry(BaseModel):
-    """A line of the journal."""
 
-    conditions: str
-    trial: Trial
+class _OutOfTime(BaseException):
+    """Like Ctrl-C, it passes every handler on its way out of a run, and the run's processes are ended."""
 
 
 def tune_job(job: Job, shape: Shape, profile: Path, max_trials: int, budget_seconds: float) -> Search:
-    """Search, time the finalists again, and write the winner to `profile`. The trials are kept beside it."""
+    """Search, time the finalists again, and write the winner to `profile`. The trials are kept beside it.
+
+    With a budget of 0, the job's own settings are timed, however long that takes, and nothing else.
+    """
     deadline = time.monotonic() + budget_seconds
     check_writable(profile, job, "--profile")
     check_replaceable(profile)
-    journal = profile.with_suffix(".trials.jsonl")
+    for key, values in job.tune.grid.items():
+        for value in values:
+            _check_value(job, key, value)
     with scratch_folder() as scratch:
         workload = make_workload(job, shape, scratch)
         setup, blueprint = inspect_engine(workload.job)
-        num_gpus = len(visible_gpus(job.engine.device))
+        num_gpus = count_real_gpus(job.engine.device)
         grid = job.tune.grid or default_grid(job, setup.engine.backend, blueprint, num_gpus)
-        for key, values in job.tune.grid.items():
-            for value in values:
-                _check_value(job, key, value)
-        conditions = _conditions(workload, num_gpus)
-        own = {key: look_up(job.model_dump(mode="json"), key) for key in grid}
-        search = Search(grid, own, _read_journal(journal, conditions))
+        journal = Journal(profile.with_suffix(".trials.jsonl"), describe_conditions(workload, num_gpus))
+        search = Search(grid, {key: look_up(job.model_dump(mode="json"), key) for key in grid}, journal.read())
         if search.num_tried:
-            log.info("resuming after %s trials in %s", search.num_tried, journal)
+            log.info("resuming after %s trials in %s", search.num_tried, journal.path)
 
-        def run(settings: Settings) -> None:
-            trial = search.record(_run_trial(workload, settings, scratch / "trial"))
+        for settings, patience in _schedule(search, max_trials, deadline):
+            left = deadline - time.monotonic() if budget_seconds else math.inf
+            try:
+                with _time_limit(min(left, patience)):
+                    trial = _run_trial(workload, settings, scratch / "trial")
+            except _OutOfTime:
+                if left < patience:
+                    break  # unrecorded, so a resumed search begins with it
+                trial = Trial(settings=settings, failure=f"given up after {duration(patience)}", seconds=patience)
+            trial = search.record(trial)
             log.info("%s: %s", describe(settings), trial.failure or f"{number(trial.rate)} {unit(job)}")
-            _append(journal, Entry(conditions=conditions, trial=trial))
+            journal.append(trial)
 
-        def has_time_for(num_trials: int) -> bool:
-            return not search.num_tried or time.monotonic() + num_trials * search.mean_seconds <= deadline
-
-        # The search leaves time for one more timing of each finalist.
-        while search.num_tried < max_trials and has_time_for(FINALISTS + 2):
-            if (settings := search.next_new()) is None:
-                break
-            run(settings)
-        while (settings := search.next_repeat()) is not None and has_time_for(1):
-            run(settings)
-
+    if not search.ranking():
+        raise JobFailed("not even the job's own settings were timed in time: raise --minutes, or lower --requests")
     if search.winner() is None:
+        journal.forget()  # the fault may be the machine's, such as a GPU in use, and soon mended
         raise JobFailed(f"no trial succeeded. With the job's own settings: {search.own.failure}")
     write_profile(search, workload, profile)
     return search
+
+
+def _schedule(search: Search, max_trials: int, deadline: float) -> Iterator[tuple[Settings, float]]:
+    """What to time next, given the trials so far, and after how many seconds to give it up."""
+
+    def has_time_for(num_trials: int) -> bool:
+        return not search.num_tried or time.monotonic() + num_trials * search.mean_seconds <= deadline
+
+    # New settings leave time for one more timing of each finalist.
+    while search.num_tried < max_trials and has_time_for(FINALISTS + 2) and (new := search.next_new()) is not None:
+        yield new, search.hopeless_seconds
+    while has_time_for(1) and (finalist := search.next_repeat()) is not None:
+        yield finalist, math.inf
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    def ring(*_: object) -> None:
+        raise _OutOfTime
+
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.alarm(max(1, math.ceil(min(seconds, _LONGEST_ALARM_SECONDS))))
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def _check_value(job: Job, key: str, value: object) -> None:
@@ -86,10 +113,8 @@ def _run_trial(workload: Workload, settings: Settings, out: Path) -> Trial:
     began = time.monotonic()
     try:
         job = change(workload.job, settings)
-        seat, blueprint = Seat.here(job.engine.device), inspect_engine(job)[1]
-        place_replicas(
-            [seat] * count_ranks(seat, blueprint.world_size, job.replicas), blueprint.world_size, job.replicas
-        )
+        seat, world_size = Seat.here(job.engine.device), inspect_engine(job)[1].world_size
+        place_replicas([seat] * count_ranks(seat, world_size, job.replicas), world_size, job.replicas)
     except InvalidJob as error:
         return Trial(settings=settings, failure=str(error), refused=True)
     try:
@@ -102,32 +127,3 @@ def _run_trial(workload: Workload, settings: Settings, out: Path) -> Trial:
         shutil.rmtree(out, ignore_errors=True)
     rate = figures["output_tokens_per_second" if generates(job) else "rows_per_second"]
     return Trial(settings=settings, rate=rate, error_rows=figures["error_rows"], seconds=time.monotonic() - began)
-
-
-def _conditions(workload: Workload, num_gpus: int) -> str:
-    """All that a timing depends on, apart from the trial's settings."""
-    job = workload.job.model_dump(
-        mode="json", exclude={"slurm": True, "tune": True, "input": {"path"}, "output": {"path"}}
-    )
-    facts = [job, workload.description, open_dataset(workload.job).fingerprint(), num_gpus]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _read_journal(journal: Path, conditions: str) -> list[Trial]:
-    trials = []
-    for line in journal.read_bytes().splitlines() if journal.exists() else ():
-        try:
-            entry = Entry.model_validate_json(line)
-        except ValidationError:  # cut short by a kill
-            continue
-        if entry.conditions == conditions:
-            trials.append(entry.trial)
-    return trials
-
-
-def _append(journal: Path, entry: Entry) -> None:
-    journal.parent.mkdir(parents=True, exist_ok=True)
-    with journal.open("a+b") as file:
-        file.seek(max(0, file.tell() - 1))
-        is_torn = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * is_torn + entry.model_dump_json().encode() + b"\n")

@@ -1,0 +1,62 @@
+"""Keeps the trials of a search, so that an interrupted one resumes."""
+
+import contextlib
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from tokenmill.data.dataset import open_dataset
+from tokenmill.tools.bench.workload import Workload
+from tokenmill.tools.tune.search import Trial
+
+
+class Entry(BaseModel):
+    conditions: str
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class Journal:
+    """A file of JSON lines, of which only those made under these conditions count."""
+
+    path: Path
+    conditions: str
+
+    def read(self) -> list[Trial]:
+        return [entry.trial for entry in self._entries() if entry.conditions == self.conditions]
+
+    def append(self, trial: Trial) -> None:
+        self._write([*self._entries(), Entry(conditions=self.conditions, trial=trial)])
+
+    def forget(self) -> None:
+        self._write([entry for entry in self._entries() if entry.conditions != self.conditions])
+
+    def _entries(self) -> list[Entry]:
+        entries = []
+        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+            with contextlib.suppress(ValidationError):
+                entries.append(Entry.model_validate_json(line))
+        return entries
+
+    def _write(self, entries: list[Entry]) -> None:
+        replace_file(self.path, "".join(entry.model_dump_json() + "\n" for entry in entries))
+
+
+def replace_file(path: Path, text: str) -> None:
+    """A kill leaves the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def describe_conditions(workload: Workload, num_gpus: int) -> str:
+    """All that a timing depends on, apart from the trial's settings."""
+    job = workload.job.model_dump(
+        mode="json", exclude={"slurm": True, "tune": True, "input": {"path"}, "output": {"path"}}
+    )
+    facts = [job, workload.description, open_dataset(workload.job).fingerprint(), num_gpus]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
