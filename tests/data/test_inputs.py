@@ -113,6 +113,7 @@ def test_what_pandas_polars_and_datasets_save(tmp_path, tiny_model):
     frame.to_json(tmp_path / "lines.json", orient="records", lines=True)
     pl.DataFrame(columns).write_parquet(tmp_path / "polars.parquet")
     pl.DataFrame(columns).write_ipc(tmp_path / "polars.arrow")
+    pl.DataFrame(columns).cast({"note": pl.Categorical}).write_ipc(tmp_path / "categorical.arrow")
     pyarrow.feather.write_feather(pa.table(columns), tmp_path / "a.feather")
     saved = datasets.Dataset.from_dict(columns)
     saved.save_to_disk(tmp_path / "saved", num_shards=2)
@@ -149,6 +150,18 @@ JSONL = lines(*({"id": index + 1, "prompt": text} for index, text in enumerate(T
 def test_text_files(tmp_path, name, content):
     expected = [{"row": index, "id": index + 1, "prompt": text} for index, text in enumerate(TEXTS)]
     assert read_input(write(tmp_path / name, content)) == expected
+
+
+def test_a_null_in_a_csv_of_one_column_is_a_row(tmp_path):
+    rows = read_input(write(tmp_path / "a.csv", 'prompt\n[1]\n""\n\nba\n'))
+    assert [row["prompt"] for row in rows] == ["[1]", None, "ba"]
+
+
+def test_a_delta_table_is_not_taken_for_a_folder_of_parquet(tmp_path):
+    write_parquet(tmp_path / "part-0.parquet", {"input_ids": IDS})
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(InvalidJob, match="rows that were replaced or deleted"):
+        read_input(tmp_path)
 
 
 def test_text_is_never_reinterpreted(tmp_path):
@@ -219,6 +232,11 @@ def test_benchmark_files_bring_their_output_lengths(tmp_path, tiny_model, monkey
         ("a.jsonl", lines({"source": "a", "conversations": [{"from": "human", "value": "b"}]}), "say which column"),
         ("a.jsonl", lines({"source": "a", "input_ids": ["1", "2"]}), r"input_ids \(list<item: string>\)"),
         ("a.jsonl", lines({"doc_id": "a", "size": 1}), "say which column"),
+        ("a.csv", 'id,text\n1,"say \\"hi\\" now"\n', "line 2: .* with each . in it doubled .in Spark"),
+        ("a.csv", 'tokens\n"[5, 6]"\n[7]\n', "tokens holds lists written as text"),
+        ("a.jsonl", lines({"prompt": '[{"role": "user", "content": "a"}]'}), "prompt holds lists written as text"),
+        ("a.json", '{"id":{"0":7,"1":8},"prompt":{"0":"a","1":"b"}}', 'Save it with orient="records"'),
+        pytest.param("a.csv", ",".join(map(str, range(20))) + "\n" + "5," * 20, "header=False", id="numbered"),
         ("a.csv", "1, 2\n3, x\n", "line 2: expected token ids"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", lines({"question": "a", "answer": "b"}), "The candidates are 'question', 'answer'"),
@@ -237,6 +255,7 @@ def test_missing_things_get_their_nearest_spelling(tmp_path):
         (path, {"input": {"column": "inputids"}}, r"no column inputids. Did you mean input_ids\?"),
         (path, {"input": {"column": "budget"}}, "budget is int64, but a prompt is"),
         (path, {"input": {"template": "{{ budgit }}"}}, r"input.template: .* Did you mean budget\?"),
+        (path, {"input": {"template": "Spend {budget}"}}, r"the same prompt. Write \{\{ budget }}"),
         (path, {"output": {"columns": ["budgit"]}}, r"output.columns: .* Did you mean budget\?"),
         (path, {"sampling": {"n": {"column": "budgit"}}}, r"sampling.n: .* Did you mean budget\?"),
     ]:

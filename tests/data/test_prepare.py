@@ -102,7 +102,8 @@ def test_templates(prepare, tokenizer):
     text = "{{ Review_text }}{% if range %} #{{ range + 1 }}{% endif %} {{ tags | join('+') }}\n"
     requests, errors = prepare(columns, ROOMY, input={"template": text})
     assert tokenizer.decode([r.input_ids.tolist() for r in requests]) == ["<s><b>{{ 1 }} #2 a+b\n", "<s>ki \n"]
-    assert errors == {2: "template_error: input.template: Review_text is null"}
+    hint = "To allow that, write Review_text | default('')"
+    assert errors == {2: f"template_error: input.template: Review_text is null or an empty cell. {hint}"}
 
     chat = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "{{ Review_text | default('-') }}"}]
     requests, _ = prepare(columns, ROOMY, input={"template": chat})

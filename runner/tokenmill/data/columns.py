@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -22,21 +23,21 @@ def plain_field(field: pa.Field) -> pa.Field:
     return json_field(field.name) if holds_json(field) else pa.field(field.name, plain_type(field.type))
 
 
-def plain_type(kind: pa.DataType) -> pa.DataType:
+def plain_type(kind: pa.DataType, keep_dictionaries: bool = False) -> pa.DataType:
     """The one spelling of a type that every kernel and every reader of Parquet knows."""
-    types = pa.types
+    types, plain = pa.types, partial(plain_type, keep_dictionaries=keep_dictionaries)
     if isinstance(kind, pa.BaseExtensionType):
-        return plain_type(kind.storage_type)
+        return plain(kind.storage_type)
     if types.is_dictionary(kind):
-        return plain_type(kind.value_type)
+        return pa.dictionary(kind.index_type, plain(kind.value_type)) if keep_dictionaries else plain(kind.value_type)
     if types.is_large_string(kind) or types.is_string_view(kind):
         return pa.string()
     if types.is_large_binary(kind) or types.is_binary_view(kind):
         return pa.binary()
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return pa.list_(plain_type(kind.value_type))
+        return pa.list_(plain(kind.value_type))
     if types.is_struct(kind):
-        return pa.struct({field.name: plain_type(field.type) for field in kind})
+        return pa.struct({field.name: plain(field.type) for field in kind})
     return kind
 
 
@@ -60,7 +61,8 @@ def conform(batch: pa.RecordBatch, fields: Iterable[pa.Field], constants: dict[s
     arrays = []
     for field in fields:
         if (array := present.get(field.name)) is not None:
-            arrays.append(array if array.type == field.type else array.cast(field.type))
+            # In two steps, as Arrow cannot decode a dictionary of string views, which is what Polars writes.
+            arrays.append(array.cast(plain_type(array.type, keep_dictionaries=True)).cast(field.type))
         elif constants.get(field.name) is not None:
             arrays.append(pa.repeat(constants[field.name], len(batch)).cast(field.type))
         else:

@@ -1,13 +1,15 @@
 """The input as one numbered sequence of rows, read in windows of bounded size."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.data.arrays import Flags
 from tokenmill.data.columns import common_field, conform, plain_field
@@ -16,6 +18,7 @@ from tokenmill.data.formats import Reader, Wanted
 from tokenmill.data.formats.binary import ArrowReader, NpyReader, ParquetReader
 from tokenmill.data.formats.records import WHOLE_NUMBER, RecordReader, widen
 from tokenmill.data.layout import Layout, lay_out
+from tokenmill.data.template import variable_name
 from tokenmill.errors import InvalidJob, JobFailed, TokenmillError
 from tokenmill.job.spec import Job
 from tokenmill.store.digest import SAMPLED_BLOCKS, sampled_digest
@@ -23,21 +26,27 @@ from tokenmill.store.digest import SAMPLED_BLOCKS, sampled_digest
 MIN_SCANNED_ROWS = 100_000
 """With `input.limit`, text files are scanned for their columns only this far, or to the limit."""
 
-_BINARY_READERS = {"parquet": ParquetReader, "arrow": ArrowReader, "npy": NpyReader}
+_BINARY_READERS: dict[str, Callable[[InputFile], Reader]] = {
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "npy": NpyReader,
+}
 _BLOCK_BYTES = 2**24
 _PLAN_BYTES_PER_ROW = 256
 _MANY_FILES = 1000
 _THREADS = 8
+_ROWS_SNIFFED = 16
+_LIST_AS_TEXT = r"""(?s)^\[\s*(\d[\d\s,]*|\{\s*["'](role|content)["'].*)\]\s*$"""
 
 
+@dataclass(frozen=True)
 class Dataset:
-    def __init__(self, job: Job, files: list[InputFile], readers: list[tuple[InputFile, Reader]], layout: Layout):
-        self._job, self._readers = job, readers
-        self.files = files
-        self.layout = layout
-        self.num_rows: int = sum(reader.num_rows for _, reader in readers)
-        if job.input.limit:
-            self.num_rows = min(self.num_rows, job.input.limit)
+    _job: Job
+    files: list[InputFile]
+    _readers: list[tuple[InputFile, Reader]]
+    """Of the files that have rows."""
+    layout: Layout
+    num_rows: int
 
     def fingerprint(self) -> dict[str, str]:
         """What the results depend on, in entries that can be named when they change."""
@@ -153,7 +162,10 @@ def open_dataset(job: Job) -> Dataset:
     except InvalidJob as error:
         raise InvalidJob(f"{readers[0][0].shown}: {error}") from None
     _check_files(readers, layout)
-    return Dataset(job, files, readers, layout)
+    num_rows = sum(reader.num_rows for _, reader in readers)
+    if layout.kind == "text":
+        _refuse_lists_as_text(Dataset(job, files, readers, layout, min(num_rows, _ROWS_SNIFFED)))
+    return Dataset(job, files, readers, layout, min(num_rows, job.input.limit or num_rows))
 
 
 @contextmanager
@@ -169,7 +181,7 @@ def _blaming(file: InputFile, when_unreachable: type[TokenmillError] = InvalidJo
 def _open_readers(files: list[InputFile], job: Job) -> Iterator[tuple[InputFile, Reader]]:
     def open_binary(file: InputFile) -> Reader | None:
         with _blaming(file):
-            return _BINARY_READERS[file.format](file) if file.format in _BINARY_READERS else None  # type: ignore[return-value]
+            return _BINARY_READERS[file.format](file) if file.format in _BINARY_READERS else None
 
     enough_rows = max(job.input.limit or math.inf, MIN_SCANNED_ROWS)
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -183,20 +195,36 @@ def _open_readers(files: list[InputFile], job: Job) -> Iterator[tuple[InputFile,
             yield file, reader
 
 
+def _refuse_lists_as_text(head: Dataset) -> None:
+    """Ids or chats that were saved as strings would be tokenised, brackets and all."""
+    name = head.layout.prompt_column
+    if pc.all(pc.match_substring_regex(next(head.windows())[name], _LIST_AS_TEXT)).as_py():
+        raise InvalidJob(
+            f"input.column: {name} holds lists written as text. To have them read as lists, call the column input_ids "
+            f'or messages. To send them as text, set input.template: "{{{{ {variable_name(name)} }}}}"'
+        )
+
+
 def _common_schema(readers: list[tuple[InputFile, Reader]]) -> pa.Schema:
     """A column whose files disagree keeps its first type here; that matters only if the job uses it."""
-    formats = {file.format for file, _ in readers}
+    family = _text_family(readers)
     fields: dict[str, pa.Field] = {}
     for file, reader in readers:
         if len(set(reader.schema.names)) < len(reader.schema):
             raise InvalidJob(f"{file.shown}: two columns have the same name, among {', '.join(reader.schema.names)}")
         for field in map(plain_field, reader.schema):
             known = fields.get(field.name, field)
-            if formats <= {"csv", "tsv"} or formats <= {"json", "jsonl"}:
-                fields[field.name] = widen(known, field, is_table=formats <= {"csv", "tsv"})
+            if family:
+                fields[field.name] = widen(known, field, is_table=family == "table")
             else:
                 fields[field.name] = common_field(known, field) or known
     return pa.schema(fields.values())
+
+
+def _text_family(readers: list[tuple[InputFile, Reader]]) -> str | None:
+    """Among text files of one family, types never clash: a column can always be kept as text."""
+    formats = {file.format for file, _ in readers}
+    return "table" if formats <= {"csv", "tsv"} else "json" if formats <= {"json", "jsonl"} else None
 
 
 def _partition_fields(files: Iterable[InputFile]) -> list[pa.Field]:
@@ -208,8 +236,7 @@ def _partition_fields(files: Iterable[InputFile]) -> list[pa.Field]:
 
 
 def _check_files(readers: list[tuple[InputFile, Reader]], layout: Layout) -> None:
-    formats = {file.format for file, _ in readers}
-    all_text = formats <= {"csv", "tsv"} or formats <= {"json", "jsonl"}
+    all_text = _text_family(readers) is not None
     for file, reader in readers:
         own = {field.name: plain_field(field) for field in reader.schema}
         for field, name in zip(layout.schema, layout.input_names, strict=True):

@@ -152,6 +152,11 @@ def _walk(filesystem: fs.FileSystem, folder: str, pattern: tuple[str, ...], outp
 
 def _data_entries(filesystem: fs.FileSystem, folder: str, entries: dict[str, fs.FileInfo]) -> dict[str, fs.FileInfo]:
     """Folders that `datasets` or tokenmill wrote hold other things beside their rows."""
+    if not entries.keys().isdisjoint({"_delta_log", ".hoodie"}):
+        raise ValueError(
+            f"{folder} is a Delta or Hudi table, whose files also hold rows that were replaced or deleted. "
+            "Write it out as plain Parquet"
+        )
     if {"state.json", "dataset_info.json"} <= entries.keys():
         with filesystem.open_input_stream(entries["state.json"].path) as state:
             names = [file["filename"] for file in json.load(state).get("_data_files", [])]

@@ -10,6 +10,8 @@ from tokenmill.errors import InvalidJob
 from tokenmill.job.io import Message
 from tokenmill.model.sandbox import Sandbox
 
+_NULL = "{0} is null or an empty cell. To allow that, write {0} | default('')"
+
 
 class _Null(jinja2.Undefined):
     """False in a test and replaced by `default`, but never printed as "None" or as nothing."""
@@ -24,7 +26,7 @@ class Template:
     def __init__(self, source: str | tuple[Message, ...]) -> None:
         sandbox = Sandbox(undefined=_Null, keep_trailing_newline=True)
         self._roles = None if isinstance(source, str) else [message.role for message in source]
-        texts = [source] if isinstance(source, str) else [message.content for message in source]
+        self._texts = texts = [source] if isinstance(source, str) else [message.content for message in source]
         try:
             trees = [sandbox.parse(text) for text in texts]
             self._parts = [sandbox.from_string(text) for text in texts]
@@ -38,11 +40,15 @@ class Template:
 
     def columns(self, available: Sequence[str]) -> list[str]:
         """The columns that it needs, in the order of their first use."""
-        return [name for name in self._variables if name in available or name not in self._builtins]
+        used = [name for name in self._variables if name in available or name not in self._builtins]
+        for name in [] if used else available:
+            if any(f"{{{name}}}" in text for text in self._texts):
+                raise InvalidJob(f"input.template: every row would get the same prompt. Write {{{{ {name} }}}}")
+        return used
 
     def render(self, row: dict[str, Any], max_chars: int) -> str | list[dict[str, str]]:
         """It stops soon after `max_chars`, with a prompt that is longer than that."""
-        values = {name: _Null(f"{name} is null") if value is None else value for name, value in row.items()}
+        values = {name: _Null(_NULL.format(name)) if value is None else value for name, value in row.items()}
         texts = []
         for part in self._parts:
             pieces = []

@@ -16,6 +16,8 @@ Records = Iterator[tuple[dict[str, Any], int]]
 
 _BENCHMARK_SAMPLES = re.compile(r'\s*\{.*?"samples"\s*:\s*\[(?=\s*\{[^{}]*"input_ids")', re.DOTALL)
 _ID_LINE = re.compile(r"[\s,;\"]*-?[0-9][-+.eE0-9\s,;\"]*")
+_NUMBERED_COLUMNS = ",".join(map(str, range(16)))
+_QUOTING = """A cell that starts with " must be quoted as a whole, with each " in it doubled (in Spark, escape='"')"""
 _SPACE = re.compile(r"\s*")
 
 
@@ -29,6 +31,8 @@ def json_lines(text: TextIO, max_chars: int) -> Records:
             raise ValueError(f"line {number} is not JSON: {error.msg} (column {error.pos + 1})") from None
         if not isinstance(record, dict):
             raise ValueError(f'line {number} should be a JSON object, such as {{"prompt": "Hello"}}')
+        if number == 1 and record and all(isinstance(cells, dict) and "0" in cells for cells in record.values()):
+            raise ValueError('it holds columns, as pandas writes by default. Save it with orient="records"')
         yield record, len(line)
 
 
@@ -84,16 +88,24 @@ def delimited(text: TextIO, max_chars: int, delimiter: str) -> Records:
         delimiter = max(delimiter + ",;\t", key=first.count)
     csv.field_size_limit(max(max_chars, csv.field_size_limit()))
     reader = csv.reader(chain(leading, lines), delimiter=delimiter, strict=True)
-    rows = (cells for cells in reader if any(map(str.strip, cells)))
+    # A line of just "" is how pandas writes a null in a file of one column.
+    rows = (cells for cells in reader if cells == [""] or any(map(str.strip, cells)))
     try:
-        yield from _id_rows(rows) if _ID_LINE.fullmatch(first) else _named_rows(rows, delimiter)
+        yield from _id_rows(rows) if _is_line_of_ids(first) else _named_rows(rows, delimiter)
     except csv.Error as error:
-        raise ValueError(f"line {reader.line_num}: {error}") from None
+        hint = f". {_QUOTING}" if "expected after" in str(error) else ""
+        raise ValueError(f"line {reader.line_num}: {error}{hint}") from None
+
+
+def _is_line_of_ids(first: str) -> bool:
+    if first.lstrip(",").startswith(_NUMBERED_COLUMNS):
+        raise ValueError("line 1 numbers the columns, as pandas does. Save ids with header=False and index=False")
+    return bool(_ID_LINE.fullmatch(first))
 
 
 def _id_rows(rows: Iterator[list[str]]) -> Records:
     for cells in rows:
-        while not cells[-1].strip():
+        while cells and not cells[-1].strip():
             cells.pop()
         try:
             ids = list(map(int, cells))
