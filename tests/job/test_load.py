@@ -194,3 +194,36 @@ def test_a_mistake_is_reported_before_anything_heavy_is_imported(tmp_path):
     assert process.returncode == 2
     assert "Did you mean seed?" in process.stderr and "Traceback" not in process.stderr
     assert "pydantic" in imported and not imported & {"pyarrow", "numpy", "torch", "transformers", "mpi4py"}
+
+
+TYPED = "input:\n  path: a.csv\noutput:\n  path: out\nengine:\n  model: a/b\nsampling:\n  "
+
+
+@pytest.mark.parametrize(
+    ("line", "override", "message"),
+    [
+        ("stop: ###", "", "line 8: # starts a comment"),
+        (r"stop: ['\nQ:']", "", "line 8: sampling.stop: .n is a line break only in double quotes"),
+        ("", r"sampling.stop=\n", "--set: sampling.stop: .n is a line break"),
+        ("", r"input.template={{ q }}\nAnswer:", "input.template: .n is a line break"),
+        ("", "output.path=/scratch/$USER/out", "variables are not expanded"),
+        ("choices: yes, no", "", r"should be a list, as in \[a, b\]"),
+        ("regex: [A-D]", "", "Quote text that starts with"),
+        (r'regex: "\d+"', "", "in single quotes"),
+        ("stop: *", "", "quote a value that starts with"),
+        ("logprobs: 5", "", "set sampling.top_logprobs"),
+        ("max_tokens:100", "", "a space after its colon"),
+    ],
+)
+def test_what_yaml_would_read_otherwise_than_it_was_meant(tmp_path, line, override, message):
+    (tmp_path / "job.yaml").write_text(TYPED + line)
+    with pytest.raises(InvalidJob, match=message):
+        load_job(tmp_path / "job.yaml", [override] if override else [])
+
+
+def test_backslashes_that_are_meant_stay(tmp_path):
+    (tmp_path / "job.yaml").write_text(TYPED + r"""stop: ["\n", "\\n", \newpage]  ## three""")
+    job = load_job(tmp_path / "job.yaml", [r"input.template={{ steps | join('\n') }}"])
+    assert job.sampling.stop == ("\n", r"\n", r"\newpage")
+    (tmp_path / "again.yaml").write_text(dump_job(job))
+    assert load_job(tmp_path / "again.yaml") == job

@@ -17,6 +17,7 @@ Key = tuple[str | int, ...]
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
+_HASHES = re.compile(" +##")
 _UNTYPED = "untyped"
 
 
@@ -29,6 +30,8 @@ class Origin:
     """What a relative path in it starts from."""
     text: str = ""
     """The value as it was typed, for a setting that turns out to want a string."""
+    is_verbatim: bool = False
+    """It was typed bare or in single quotes, where a backslash is no escape."""
 
 
 @dataclass
@@ -72,10 +75,13 @@ def parse(content: bytes | str, name: str, folder: Path) -> Document:
         is_text = node.tag == "tag:yaml.org,2002:str"
         if node.tag != _UNTYPED and not is_text:
             raise InvalidJob(f"{place(node)}: the tag {node.tag} is not supported; quote a value that starts with !")
-        if key:
-            document.origins[key] = Origin(place(said_at), folder, node.value if isinstance(node.value, str) else "")
         if isinstance(node, yaml.ScalarNode):
+            if _is_lost_to_a_comment(node):
+                raise InvalidJob(f"{place(node)}: # starts a comment: quote a value that starts with it")
+            document.origins[key] = Origin(place(said_at), folder, node.value, node.style in (None, "'"))
             return node.value if node.style or is_text else typed(node.value)
+        if key:
+            document.origins[key] = Origin(place(said_at), folder)
         if isinstance(node, yaml.SequenceNode):
             return [build(item, (*key, index), item) for index, item in enumerate(node.value)]
         merged: dict[str, Any] = {}
@@ -107,6 +113,12 @@ def parse(content: bytes | str, name: str, folder: Path) -> Document:
     return document
 
 
+def _is_lost_to_a_comment(node: yaml.ScalarNode) -> bool:
+    """As in `stop: ###`."""
+    mark = node.end_mark
+    return not (node.value or node.style) and bool(_HASHES.match(mark.buffer or "", mark.pointer))
+
+
 def typed(text: str) -> Any:
     """What an unquoted scalar stands for."""
     if text.lower() in _WORDS:
@@ -121,7 +133,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        style = '"' if typed(text) != text or not text.isprintable() else None
+        style = '"' if typed(text) != text or not text.isprintable() or "\\n" in text else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
@@ -141,6 +153,10 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
         problem += ": there is a no-break space on this line or the one before; retype it as a plain space"
     elif problem.startswith("mapping values"):
         problem += ": check the indentation, and quote a value that holds ': '"
+    elif "unknown escape" in problem:
+        problem += ": put text with backslashes, such as a regex, in single quotes"
+    elif error.context == "while scanning an alias":
+        problem = "quote a value that starts with *"
     elif error.context and error.context_mark:
         problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
     return f"line {mark.line + 1}: {problem}"

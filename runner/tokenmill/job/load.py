@@ -1,7 +1,9 @@
 """Builds a `Job` from a file or a mapping, the files that it extends, and `--set` overrides."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,6 +19,10 @@ MAX_EXTENDED_FILES = 100
 
 _HUB_IDS_OR_FOLDERS: set[Key] = {("engine", "model"), ("engine", "tokenizer")}
 _REPLACED_WHOLE: set[Key] = {("sampling", "json_schema")}
+_TEXTS: set[Key] = {("sampling", "stop"), ("input", "template")}
+_LINE_BREAK = re.compile(r"\\n(?![a-z])")  # but not LaTeX's \newline
+_JINJA = re.compile(r"\{[{%][^{]*?[%}]\}")
+_VARIABLE = re.compile(r"^\$|/\$(\w+|\{\w+\})(?=/|$)")
 
 
 def load_job(source: Path | str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
@@ -27,6 +33,7 @@ def load_job(source: Path | str | Mapping[str, Any], overrides: Sequence[str] = 
         top = read_file(Path(source))
     job = Document({}, {(): top.origin(())})
     for layer in _layers([top, *map(_parse_override, overrides)]):
+        _refuse_verbatim_line_breaks(layer)
         _resolve_paths(layer)
         _merge(job.values, layer.values, ())
         job.origins |= {key: origin for key, origin in layer.origins.items() if key}
@@ -54,15 +61,13 @@ def _parse_override(override: str) -> Document:
     names = dotted.strip().split(".", 2 if dotted.startswith("tune.grid.") else -1)  # a grid's keys hold dots
     if not equals or not all(names):
         raise InvalidJob(f"--set {override}: expected KEY=VALUE, as in sampling.max_tokens=64")
-    value = typed(text)
-    origins: dict[Key, Origin] = {}
     if text.startswith(("[", "{", '"', "'")) and not text.startswith(("{{", "{%")):
         parsed = parse(text, f"--set {dotted}", Path.cwd())
-        value = parsed.values
-        origins = {(*names, *key): Origin("--set", Path.cwd(), said.text) for key, said in parsed.origins.items()}
-    for length in range(len(names) + 1):
-        is_value = length == len(names) and not isinstance(value, list | dict)
-        origins[tuple(names[:length])] = Origin("--set", Path.cwd(), text if is_value else "")
+    else:
+        parsed = Document(typed(text), {(): Origin("--set", Path.cwd(), text, is_verbatim=True)})
+    origins: dict[Key, Origin] = {tuple(names[:length]): Origin("--set", Path.cwd()) for length in range(len(names))}
+    origins |= {(*names, *key): replace(said, place="--set") for key, said in parsed.origins.items()}
+    value = parsed.values
     for name in reversed(names):
         value = {name: value}
     return Document(value, origins)
@@ -107,6 +112,16 @@ def _settings_of_type(kind: type) -> set[Key]:
     }
 
 
+def _refuse_verbatim_line_breaks(layer: Document) -> None:
+    """A stop that never matches, or a stray backslash in every prompt, would go unnoticed."""
+    for key, origin in layer.origins.items():
+        if key[:2] in _TEXTS and origin.is_verbatim and _LINE_BREAK.search(_JINJA.sub("", origin.text)):
+            raise InvalidJob(
+                f"{origin.place}: {key[0]}.{key[1]}: \\n is a line break only in double quotes. "
+                'Write "\\n" for one, or "\\\\n" for a backslash and an n'
+            )
+
+
 def _resolve_paths(layer: Document) -> None:
     def resolve(value: Any, key: Key) -> Any:
         if isinstance(value, list):
@@ -125,7 +140,7 @@ def _resolve_paths(layer: Document) -> None:
 
 
 def _absolute(text: str, origin: Origin, key: Key) -> str:
-    if text.startswith("$"):
+    if (variable := _VARIABLE.search(text)) and not os.path.exists(origin.folder / text[: variable.end()]):
         dotted = ".".join(name for name in key if isinstance(name, str))
         raise InvalidJob(f"{origin.place}: {dotted}: variables are not expanded here; let the shell do it, in --set")
     if "\0" in text:

@@ -86,10 +86,19 @@ def _describe(key: Key, alternatives: list[ErrorDetails]) -> str:
     if kind == "value_error":
         return reason(alternatives[0])
     if kind == "model_type":
-        return "should hold keys and values, indented under it"
+        example = next(iter(SECTIONS[str(key[0])].model_fields)) if len(key) == 1 else "role"
+        return (
+            f"should hold keys and values, indented under it, each with a space after its colon, as in {example}: ..."
+        )
+    if key == ("sampling", "logprobs") and isinstance(value, int):
+        return f"should be true or false. For the {value} likeliest tokens, set sampling.top_logprobs"
     text = ", or ".join(dict.fromkeys(map(reason, alternatives)))
     if isinstance(value, dict):
         return f"{text}, not a mapping. Quote text that holds ': ', and write a column as {{column: name}}."
+    if kind == "tuple_type":
+        return f"should be a list, as in [a, b], not {value!r:.60}"
+    if kind == "string_type" and isinstance(value, list):
+        return f"{text}, not a list. Quote text that starts with [."
     if kind in ("too_short", "too_long", "string_too_short"):
         return text
     choices = re.findall(r"'([^']*)'", str(alternatives[0].get("ctx", {}).get("expected", "")))
