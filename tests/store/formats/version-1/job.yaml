@@ -1,0 +1,108 @@
+input:
+  path:
+  - /example/prompts.csv
+  format: null
+  column: null
+  template: null
+  chat_options: {}
+  pad_id: null
+  limit: null
+  too_long: error
+  max_row_mb: 16.0
+  window_mb: 256.0
+output:
+  path: /example/results
+  commit_seconds: 60.0
+  part_mb: 64.0
+  columns: null
+  text: null
+  include_prompt: false
+engine:
+  model: /example/model
+  revision: null
+  tokenizer: null
+  eos_ids: null
+  backend: auto
+  device: auto
+  dtype: auto
+  quantization: auto
+  kv_dtype: auto
+  weights: checkpoint
+  trust_remote_code: false
+  tensor_parallel: 1
+  pipeline_parallel: 1
+  expert_parallel: 1
+  mode: auto
+  executor_worker: null
+  max_batch_size: null
+  max_batch_tokens: null
+  max_sequence_tokens: null
+  kv_fraction: null
+  kv_tokens: null
+  gpu_memory_gb: null
+  prefix_reuse: null
+  chunked_prefill: null
+  scheduler_policy: null
+  multi_block_mode: null
+  cuda_graphs: null
+  medusa_choices: null
+  eagle: null
+  lookahead: null
+  options: {}
+  load_seconds: 1800.0
+  stall_seconds: 300.0
+sampling:
+  max_tokens: 3
+  min_tokens: 0
+  n: 2
+  temperature: 1.0
+  top_k: null
+  top_p: null
+  min_p: null
+  seed: 0
+  beam_width: 1
+  length_penalty: 1.0
+  repetition_penalty: 1.0
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
+  stop: []
+  stop_ids: []
+  stop_sequences: []
+  ignore_eos: false
+  keep_stop: false
+  json_schema: null
+  regex: null
+  choices: null
+  timeout_seconds: null
+  logprobs: true
+  top_logprobs: 2
+  prompt_logprobs: false
+  tempered_logprobs: false
+  columns: {}
+slurm:
+  nodes: 1
+  gpus_per_node: null
+  gpu_type: null
+  cpus_per_task: null
+  memory: null
+  time: null
+  partition: null
+  account: null
+  qos: null
+  dependency: null
+  name: null
+  options: []
+  setup: []
+  container: null
+  image: null
+  mounts: []
+  python: null
+  mpi: null
+  requeue: true
+  drain_seconds: null
+  max_idle_attempts: 5
+tune:
+  grid: {}
+replicas: auto
+plan: true
+max_error_rate: 0.5
