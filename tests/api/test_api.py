@@ -125,5 +125,6 @@ def test_an_executor_of_ones_own_with_no_tokenizer_and_its_death(tmp_path):
 
 def test_the_examples_on_the_page_run(tmp_path, tiny_model):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)).replace(SMOLLM, str(tiny_model))
+    code += "import sys; assert not {'torch', 'mpi4py.MPI'} & set(sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True, timeout=300)
     assert "Name a colour." in printed and len(tokenmill.read_results(tmp_path / "out" / "answers")) == 2
