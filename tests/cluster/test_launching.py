@@ -72,6 +72,15 @@ def test_with_only_open_mpi_its_launcher_is_used(open_mpi, monkeypatch, tmp_path
     assert [(rank["vendor"], rank["cpus"], rank["shared_memory"]) for rank in ranks] == [("Open MPI", ALL_CPUS, [])] * 3
 
 
+@pytest.mark.openmpi
+@pytest.mark.parametrize(("mode", "task", "processes"), [("leader", [], 2), ("orchestrator", ["spawn"], 3)])
+def test_on_one_host_open_mpi_needs_no_ssh(open_mpi, tmp_path, mode, task, processes):
+    blueprint = Blueprint(LIMITS, 2, mode, environment={LIBRARY_VARIABLE: OPEN_MPI_LIBRARY, "PATH": str(tmp_path)})
+    command = engine_command(Place(0, {"here": ()}), blueprint, PROBE + task, tmp_path)
+    (engine,) = run(command.argv, command.environment)
+    assert len(engine) == processes
+
+
 def test_a_missing_library_is_named(mpich):
     with pytest.raises(InvalidJob, match="needs Open MPI"):
         find_mpi(f"/nowhere/{OPEN_MPI_LIBRARY}")

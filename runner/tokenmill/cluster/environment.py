@@ -24,6 +24,7 @@ ONE_HOST_SETTINGS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": LOOPBACK,
+    "OMPI_MCA_plm_rsh_agent": "/bin/false : /usr/bin/false",  # mpiexec insists on finding ssh, even for one host
     "OMPI_MCA_ess_singleton_isolated": "1",  # without a launcher, start no daemon either
 }
 
