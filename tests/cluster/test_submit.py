@@ -86,6 +86,13 @@ def test_a_mistake_is_found_before_the_queue(tmp_path, override, message):
         script_of(tmp_path, "slurm.gpus_per_node=2", override)
 
 
+def test_an_image_may_be_in_the_home_folder_and_is_looked_for(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    script = script_of(tmp_path, slurm={"container": "apptainer", "image": "~/a.sif", "mounts": "~/code:/code"})
+    assert f",{tmp_path}/code:/code {tmp_path}/a.sif)" in script
+    assert f"there is no {tmp_path}/a.sif here" in caplog.text
+
+
 def test_an_input_may_be_missing_only_while_the_job_waits_for_another(tmp_path):
     missing = f"input.path={tmp_path}/later"
     assert "--dependency=afterok:1" in script_of(tmp_path, missing, "slurm.dependency=afterok:1")

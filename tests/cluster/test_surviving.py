@@ -99,7 +99,12 @@ NEVER_UNASKED = {"commit_seconds": 3600}
 
 @story
 def a_real_time_limit(scene):
+    """Slurm looks at its limits every 30 s, whatever a busy machine got done, so the next attempt is given room."""
     scene.submit(slurm={"time": 1})
+    scene.wait(lambda: scene.cluster.show(scene.id, "RestartCnt") == "1")
+    scene.cluster.run("scontrol", "update", f"JobId={scene.id}", "TimeLimit=30")
+    for number in range(2):
+        (scene.folder / f"fault-{number}").touch()  # no stall is left for it
     scene.assert_verified(restarts=1)
     assert "drained" in scene.log
 
@@ -119,6 +124,8 @@ def a_nodes_slurmd_is_killed(scene):
 def a_drain_signal_commits_and_requeues_and_overwrites_only_once(scene):
     scene.submit("--overwrite", output=NEVER_UNASKED)
     scene.wait_for_stall()
+    for path in (scene.out.manifest, *scene.out.slurm.glob("*/began")):
+        os.utime(path, (10**9, 10**9))  # written within one second, on a file system that keeps no fractions
     scene.cluster.run("scancel", "--batch", "--signal=USR1", scene.id)
     scene.assert_verified(restarts=1)
     scene.assert_first_attempt_committed()

@@ -1,5 +1,6 @@
 """What `tokenmill submit` asks of Slurm."""
 
+import os
 import re
 from typing import Annotated, Any, Literal
 
@@ -61,6 +62,7 @@ def _check_line(text: str) -> str:
 
 
 Line = Annotated[str, AfterValidator(_check_line)]
+PathLine = Annotated[Line, AfterValidator(os.path.expanduser)]  # the script quotes it, so no shell expands a ~
 
 
 class Slurm(Section):
@@ -94,11 +96,11 @@ class Slurm(Section):
     """Shell lines that run at the start of each allocation, such as `module load cuda`."""
     container: Literal["pyxis", "apptainer"] | None = None
     """Run in `image`, with this container runtime."""
-    image: Line | None = None
+    image: PathLine | None = None
     """The container image, as a URI or an absolute path. tokenmill must be installed in it."""
-    mounts: OneOrMore[Line] = ()
+    mounts: OneOrMore[PathLine] = ()
     """Further mounts, as `SOURCE:TARGET`. The input, the model and the output are mounted anyway."""
-    python: Line | None = None
+    python: PathLine | None = None
     """The interpreter on the nodes. By default the one that submits, or in a container `python3`."""
     mpi: Line | None = None
     """The plugin for `srun --mpi=`. By default `pmi2` for MPICH, and `pmix` for Open MPI and in a container."""

@@ -38,6 +38,9 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
     has_gpu = job.engine.device != "cpu" and job.slurm.gpus_per_node != 0
     setup = make_setup(job, locate_model(job.engine, weights=False), has_gpu=has_gpu)
     allocation = _allocate(job, setup)
+    for name, path in (("image", job.slurm.image), ("python", None if job.slurm.container else job.slurm.python)):
+        if path and path.startswith("/") and not Path(path).exists():
+            log.warning("slurm.%s: there is no %s here, and the job will fail unless the nodes have it", name, path)
     is_ready = _input_is_ready(job, setup.model)  # before the weights, which may take an hour to fetch
     if not dry_run and is_ready:
         checked = preflight(job, RunOptions(overwrite=overwrite), allocation.seats(job.engine.device))
