@@ -140,6 +140,7 @@ JSONL = lines(*({"id": index + 1, "prompt": text} for index, text in enumerate(T
         ("a.CSV", "\ufeff\r\n" + CSV.replace("\n", "\r\n") + ",\r\n\r\n"),
         ("a.csv", CSV.replace("id,", "id; ").replace(',"', ';"').replace("3,", "3;")),
         ("a.tsv", CSV.replace("id,", "id\t").replace(',"', '\t"').replace("3,", "3\t")),
+        ("a.csv", CSV.replace("id,", "id, ").replace(',"', ', "').replace("3,", "3, ")),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
         ("a.jsonl", JSONL),
         ("a.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n").strip()),

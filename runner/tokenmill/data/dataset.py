@@ -68,40 +68,17 @@ class Dataset:
 
     def windows(self, wanted: Wanted | None = None) -> Iterator[pa.Table]:
         """The wanted rows in input order. A window is several batches: take from it with `take_rows`."""
-        limit = self._job.input.window_mb * 2**20
-        blocks: list[pa.Table] = []
-        pending: list[pa.RecordBatch] = []
-        window_bytes = pending_bytes = 0
-
-        def close_block() -> None:
-            nonlocal pending_bytes
-            if pending:
-                blocks.append(pa.Table.from_batches(pending).combine_chunks())
-            pending.clear()
-            pa.default_memory_pool().release_unused()  # or it keeps the last window's pages beside the next one's
-            pending_bytes = 0
-
-        def close_window() -> pa.Table:
-            nonlocal window_bytes
-            close_block()
-            window, window_bytes = pa.concat_tables(blocks), 0
-            blocks.clear()
-            return window
-
-        schema = None
+        limit, window = self._job.input.window_mb * 2**20, _Window()
         for whole in self._batches(wanted or (lambda start, stop: np.ones(stop - start, np.bool_))):
             row_size = whole.nbytes / len(whole) + _PLAN_BYTES_PER_ROW
             step = max(1, int(limit / row_size))
             for batch in (whole.slice(start, step) for start in range(0, len(whole), step)):
                 size = int(row_size * len(batch))
-                if window_bytes and (window_bytes + size > limit or batch.schema != schema):
-                    yield close_window()
-                pending.append(batch)
-                schema, window_bytes, pending_bytes = batch.schema, window_bytes + size, pending_bytes + size
-                if pending_bytes >= _BLOCK_BYTES:
-                    close_block()
-        if window_bytes:
-            yield close_window()
+                if window.size and (window.size + size > limit or batch.schema != window.schema):
+                    yield window.take()
+                window.add(batch, size)
+        if window.size:
+            yield window.take()
 
     def _batches(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
         layout, first_row = self.layout, 0
@@ -146,6 +123,34 @@ class Dataset:
                     continue
                 batch = batch.set_column(batch.schema.get_field_index(name), name, narrow)
         return batch
+
+
+class _Window:
+    """Joins batches into blocks as they come, since joining a whole window at once would hold it twice."""
+
+    def __init__(self) -> None:
+        self.schema: pa.Schema | None = None
+        self.size = self._loose_size = 0
+        self._blocks: list[pa.Table] = []
+        self._loose: list[pa.RecordBatch] = []
+
+    def add(self, batch: pa.RecordBatch, size: int) -> None:
+        self._loose.append(batch)
+        self.schema, self.size, self._loose_size = batch.schema, self.size + size, self._loose_size + size
+        if self._loose_size >= _BLOCK_BYTES:
+            self._close_block()
+
+    def take(self) -> pa.Table:
+        """All that was added, which it then lets go."""
+        self._close_block()
+        table, self._blocks, self.size = pa.concat_tables(self._blocks), [], 0
+        return table
+
+    def _close_block(self) -> None:
+        if self._loose:
+            self._blocks.append(pa.Table.from_batches(self._loose).combine_chunks())
+        self._loose, self._loose_size = [], 0
+        pa.default_memory_pool().release_unused()  # or it keeps the last window's pages beside the next one's
 
 
 def open_dataset(job: Job) -> Dataset:

@@ -1,5 +1,6 @@
 """Finds the rows of a window that begin alike, without tokenising them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,9 +18,7 @@ STRIDE_TOKENS = 16
 """Prefixes are compared in steps of this many tokens; no engine reuses less."""
 
 _STRIDE_BYTES = STRIDE_TOKENS * BYTES_PER_TOKEN
-_MULTIPLIERS = np.random.default_rng(0).integers(2**63, size=STRIDE_TOKENS, dtype=np.uint64) * np.uint64(2) + np.uint64(
-    1
-)
+_MULTIPLIERS = np.random.default_rng(0).integers(2**64, size=STRIDE_TOKENS, dtype=np.uint64) | np.uint64(1)
 _BATCH_ROWS = 4096
 
 
@@ -32,28 +31,21 @@ class Keys:
 
     @classmethod
     def of(cls, window: pa.Table, layout: Layout, pad_id: int | None) -> "Keys":
-        hashes, sizes = [], []
-        for batch in window.to_batches(_BATCH_ROWS):
-            prompts = _prompt_bytes(batch, layout, pad_id)
-            hashes.append(_hash_strides(prompts))
-            sizes.append(prompts.lengths)
-        size = np.concatenate(sizes)
-        return cls(Ragged(np.concatenate(hashes), offsets_of(size // _STRIDE_BYTES)), size // BYTES_PER_TOKEN)
+        return cls._of_bytes(_prompt_bytes(batch, layout, pad_id) for batch in window.to_batches(_BATCH_ROWS))
 
     @classmethod
     def of_ids(cls, ids: pa.ListArray) -> "Keys":
-        prompts = _id_bytes(Ragged.of(ids))
-        hashes = Ragged(_hash_strides(prompts), offsets_of(prompts.lengths // _STRIDE_BYTES))
-        return cls(hashes, prompts.lengths // BYTES_PER_TOKEN)
+        return cls._of_bytes([_id_bytes(Ragged.of(ids))])
+
+    @classmethod
+    def _of_bytes(cls, batches: Iterable[Ragged]) -> "Keys":
+        hashes, lengths = zip(*((_hash_strides(prompts), prompts.lengths) for prompts in batches), strict=True)
+        sizes = np.concatenate(lengths)
+        return cls(Ragged(np.concatenate(hashes), offsets_of(sizes // _STRIDE_BYTES)), sizes // BYTES_PER_TOKEN)
 
     def sorted_order(self) -> Ints:
         """An order in which the rows that share any one prefix are adjacent."""
-        buffers = [
-            None,
-            pa.py_buffer(self.hashes.offsets * self.hashes.values.itemsize),
-            pa.py_buffer(self.hashes.values),
-        ]
-        keys = pa.Array.from_buffers(pa.large_binary(), len(self.num_tokens), buffers)
+        keys = _binary_of(Ragged(self.hashes.values.view(np.uint8), self.hashes.offsets * self.hashes.values.itemsize))
         return np.asarray(pc.sort_indices(keys), np.int64)
 
     def shared_strides(self, order: Ints) -> Ints:
@@ -97,8 +89,7 @@ def _as_binary(array: pa.Array) -> pa.LargeBinaryArray:
     kind = array.type
     if pa.types.is_list(kind):
         items = _bytes_of(_as_binary(array.flatten()))
-        buffers = [None, pa.py_buffer(items.offsets[offsets_of(list_lengths(array))]), pa.py_buffer(items.values)]
-        return pa.Array.from_buffers(pa.large_binary(), len(array), buffers)
+        return _binary_of(Ragged(items.values, items.offsets[offsets_of(list_lengths(array))]))
     if pa.types.is_struct(kind):
         members = dict(zip((member.name for member in kind), array.flatten(), strict=True))
         parts = [members["content"]] if "content" in members else members.values()
@@ -108,6 +99,11 @@ def _as_binary(array: pa.Array) -> pa.LargeBinaryArray:
     elif not pa.types.is_binary(kind) and not pa.types.is_fixed_size_binary(kind):
         array = array.cast(pa.large_string())
     return array.cast(pa.large_binary()).fill_null(b"")
+
+
+def _binary_of(rows: Ragged) -> pa.LargeBinaryArray:
+    buffers = [None, pa.py_buffer(rows.offsets), pa.py_buffer(rows.values)]
+    return pa.Array.from_buffers(pa.large_binary(), len(rows.offsets) - 1, buffers)
 
 
 def _bytes_of(array: pa.LargeBinaryArray) -> Ragged:

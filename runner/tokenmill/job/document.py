@@ -116,7 +116,7 @@ def parse(content: bytes | str, name: str, folder: Path) -> Document:
 def _is_lost_to_a_comment(node: yaml.ScalarNode) -> bool:
     """As in `stop: ###`."""
     mark = node.end_mark
-    return not (node.value or node.style) and bool(_HASHES.match(mark.buffer or "", mark.pointer))
+    return not (node.value or node.style) and bool(_HASHES.match(mark.buffer or "", mark.pointer or 0))
 
 
 def typed(text: str) -> Any:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from tokenmill.store.rows import Rows
+from tokenmill.store.rows import Rows, rows_in
 from tokenmill.store.staging import Staging, sync_folder
 from tokenmill.store.tally import Measures, Tally
 
@@ -79,9 +79,7 @@ class Part:
 
     def rows(self) -> Rows:
         with _blaming_content():
-            lines = self._parquet.read(["row", "sample"], use_threads=False)
-        rows: Rows = lines["row"].to_numpy()[lines["sample"].to_numpy() == 0]
-        return rows
+            return rows_in(self._parquet.read(["row", "sample"], use_threads=False))
 
     def tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """One row group at a time. A row's samples are adjacent, but may span two."""

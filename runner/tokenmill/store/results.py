@@ -51,8 +51,8 @@ class Results:
         self.path = out.path
         self._out, self._scratch = out, scratch
         self._survey = manifest.survey(out.parts(), check_bytes=0)
-        for part, fault in self._survey.faults.items():
-            raise _damaged(part, fault)
+        if self._survey.faults:
+            raise _damaged(*self._survey.faults.popitem())
         if not self.num_rows or not (partial or self.is_complete):
             raise JobFailed(
                 f"{out.path} holds only {self.num_rows:,} of {manifest.num_rows:,} rows. Run the job to its end"

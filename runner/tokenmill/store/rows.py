@@ -1,10 +1,16 @@
 """A set of row numbers."""
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 Rows = NDArray[np.int64]
 NO_ROWS: Rows = np.empty(0, np.int64)
+
+
+def rows_in(results: pa.Table) -> Rows:
+    """Each once, however many samples it has."""
+    return np.asarray(results["row"].to_numpy()[results["sample"].to_numpy() == 0])
 
 
 class RowSet:

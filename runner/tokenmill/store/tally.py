@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from tokenmill.store.histogram import Histogram
 
-TALLIED_COLUMNS = ["row", "sample", "finish_reason", "error_code", "error", "num_prompt_tokens", "num_output_tokens"]
+_TALLIED_COLUMNS = ["row", "sample", "finish_reason", "error_code", "error", "num_prompt_tokens", "num_output_tokens"]
 _MESSAGE_CHARACTERS = 300
 
 
@@ -47,7 +47,7 @@ class Tally(BaseModel):
 
     @classmethod
     def of(cls, results: pa.Table) -> "Tally":
-        results = results.select(TALLIED_COLUMNS)
+        results = results.select(_TALLIED_COLUMNS)
         is_first, is_error = _is_first_sample(results), _is_error(results)
         prompt_lengths = _floats(results["num_prompt_tokens"])
         return cls(
@@ -101,13 +101,9 @@ class Measures(BaseModel):
         )
 
     def __add__(self, other: "Measures") -> "Measures":
-        mine, theirs = dict(self), dict(other)
-        return Measures(
-            **{
-                name: theirs[name] if value is None else value if theirs[name] is None else value + theirs[name]
-                for name, value in mine.items()
-            }
-        )
+        sums = {name: value + getattr(other, name) for name, value in self if name != "reused_tokens"}
+        measured = [each.reused_tokens for each in (self, other) if each.reused_tokens is not None]
+        return Measures(**sums, reused_tokens=sum(measured) if measured else None)
 
 
 def _error_causes(error_rows: pa.Table) -> dict[str, ErrorCause]:

@@ -47,7 +47,7 @@ def _check_samples(part: Part, samples_per_row: int | None) -> None:
         wrong[starts] |= counts != samples_per_row
     if wrong.any():
         raise DamagedPart(f"row {rows[wrong.argmax()]} does not have each of its samples once")
-    if len(np.unique(rows[starts])) < len(starts):
+    if not np.diff(np.sort(rows[starts])).all():
         raise DamagedPart("it holds a row twice")
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from tokenmill.job.io import Output
 from tokenmill.store.part import ROW_GROUP_BYTES, DamagedPart, Draft, open_part
-from tokenmill.store.rows import NO_ROWS, Rows
+from tokenmill.store.rows import NO_ROWS, Rows, rows_in
 from tokenmill.store.staging import Staging
 from tokenmill.store.tally import Measures
 
@@ -83,10 +83,10 @@ class PartWriter:
         """Move what is in memory to the draft."""
         earlier = [] if self._draft else self._begin_draft()
         assert self._draft
-        for results in self._results.take():
-            self._drafted_rows.append(results["row"].to_numpy()[results["sample"].to_numpy() == 0])
+        if results := self._results.take():
+            self._drafted_rows.append(rows_in(results))
             self._draft.write(pa.concat_tables([*earlier, results.cast(self._schema)]))
-        for completions in self._completions.take():
+        if completions := self._completions.take():
             self._measures += Measures.of(completions)
         return self._draft
 
@@ -106,15 +106,15 @@ class PartWriter:
 
     def _copy_part(self) -> list[pa.Table]:
         self._draft = self._new_draft()
-        last: list[pa.Table] = []
+        last = None
         with open_part(self._draft.target) as part:
             part.check()
             for table in part.tables():
-                for full in last:
-                    self._draft.write(full)
-                last = [table]
+                if last:
+                    self._draft.write(last)
+                last = table
             self._measures += part.footer.measures
-        return last
+        return [last]
 
     def _new_draft(self) -> Draft:
         target = self._staging.out.part(self._staging.attempt, self._rank, self._index)
@@ -147,14 +147,13 @@ class _Pile:
         self._loose: list[pa.Table] = []
 
     def add(self, lines: pa.RecordBatch | pa.Table) -> None:
-        self._loose.append(lines if isinstance(lines, pa.Table) else pa.Table.from_batches([lines]))
+        self._loose.append(pa.table(lines))
         self.num_bytes += lines.nbytes
         if len(self._loose) == _LOOSE_BATCHES:
             self._joined.append(pa.concat_tables(self._loose).combine_chunks())
             self._loose = []
 
-    def take(self) -> list[pa.Table]:
-        """One table, or none."""
+    def take(self) -> pa.Table | None:
         tables = self._joined + self._loose
         self.num_bytes, self._joined, self._loose = 0, [], []
-        return [pa.concat_tables(tables)] if tables else []
+        return pa.concat_tables(tables) if tables else None

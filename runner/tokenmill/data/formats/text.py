@@ -87,7 +87,8 @@ def delimited(text: TextIO, max_chars: int, delimiter: str) -> Records:
     if delimiter not in first:  # spreadsheets in much of the world save "CSV" with semicolons
         delimiter = max(delimiter + ",;\t", key=first.count)
     csv.field_size_limit(max(max_chars, csv.field_size_limit()))
-    reader = csv.reader(chain(leading, lines), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in first  # as people type it: `id, prompt`
+    reader = csv.reader(chain(leading, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     # A line of just "" is how pandas writes a null in a file of one column.
     rows = (cells for cells in reader if cells == [""] or any(map(str.strip, cells)))
     try:

@@ -59,10 +59,8 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
     is_local = os.path.isdir(job.engine.model)
     model = locate_model(job.engine, weights=is_local)
     on_cluster = job.slurm != Slurm()
-    uses_gpus = (
-        (on_cluster and job.slurm.gpus_per_node != 0) or job.engine.device == "cuda" or has_gpu(job.engine.device)
-    )
-    uses_gpus = uses_gpus and job.engine.device != "cpu"
+    asks_for_gpus = job.engine.device == "cuda" or (on_cluster and job.slurm.gpus_per_node != 0)
+    uses_gpus = job.engine.device != "cpu" and (asks_for_gpus or has_gpu())
 
     setup, reason = resolve_setup(job, model, RunOptions(), has_gpu=uses_gpus)
     blueprint = get_backend(setup.engine.backend).inspect(setup)
@@ -104,9 +102,8 @@ def _placement(job: Job, blueprint: Blueprint, on_cluster: bool) -> Findings:
     else:
         seat = Seat.here("cpu" if job.engine.device == "cpu" else "auto")
         seats = [seat] * count_ranks(seat, world_size, job.replicas)
-    num_gpus = sum({seat.node: len(seat.gpus) for seat in seats}.values())
-    placement = place_replicas(seats, world_size, job.replicas)
-    places = [place for place in placement.places if place]
+    places = [place for place in place_replicas(seats, world_size, job.replicas).places if place]
+    used_gpus = sum(place.num_gpus for place in places)
     return {
         "where": "under Slurm" if on_cluster else "on this machine",
         "gpus_per_replica": world_size,
@@ -114,8 +111,8 @@ def _placement(job: Job, blueprint: Blueprint, on_cluster: bool) -> Findings:
         "replicas": [
             {node: [gpu.name for gpu in gpus] for node, gpus in place.gpus_by_node.items()} for place in places
         ],
-        "gpus": sum(place.num_gpus for place in places),
-        "unused_gpus": num_gpus - sum(place.num_gpus for place in places),
+        "gpus": used_gpus,
+        "unused_gpus": sum({seat.node: len(seat.gpus) for seat in seats}.values()) - used_gpus,
     }
 
 
@@ -170,8 +167,9 @@ def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: Findings
 
 def _output_problem(job: Job, setup: Setup, dataset: Dataset, uses_gpus: bool) -> str | None:
     schema = result_schema(job, dataset.layout)
-    has_results = bool(OutputFolder(job.output.path).parts())
-    fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=uses_gpus) if has_results else {}
+    fingerprint = {}
+    if OutputFolder(job.output.path).parts():  # otherwise any job may go there, and the files need not be read
+        fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=uses_gpus)
     try:
         check_output(job, fingerprint, dataset.num_rows)
     except InvalidJob as error:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -54,19 +55,17 @@ def survey_rows(job: Job, dataset: Dataset, preparer: Preparer, special: Special
     """Examines about `sample_rows`, in runs spread evenly over the planned order."""
     survey, every = RowSurvey(), math.ceil(dataset.num_rows / sample_rows)
     most_rows = max(64, min(4096, sample_rows // 16))
-    planned, arrival, num_chunks, num_early_chunks = _Sharing(), _Sharing(), 0, 0
-    for window in dataset.windows():
+    planned, arrival, chunk_numbers = _Sharing(), _Sharing(), count()
+    for window_number, window in enumerate(dataset.windows()):
         sizes = np.maximum(row_bytes(window), _CHUNK_BYTES // most_rows)
-        for start, stop in split_by_size(sizes, _CHUNK_BYTES):
-            if (num_early_chunks := num_early_chunks + 1) > _EARLY_CHUNKS:
-                break
+        for start, stop in split_by_size(sizes, _CHUNK_BYTES)[:_EARLY_CHUNKS] if window_number == 0 else ():
             requests = preparer.prepare(window.slice(start, stop - start)).requests
             arrival.add(requests["input_ids"])
             if survey.first_prompt is None and len(requests):
                 survey.first_prompt = requests["row"][0].as_py(), requests["input_ids"][0].as_py()
         order = plan(window, dataset.layout, job).order
         for start, stop in split_by_size(sizes[order], _CHUNK_BYTES):
-            if (num_chunks := num_chunks + 1) % every == 1 % every:
+            if next(chunk_numbers) % every == 0:
                 prepared = preparer.prepare(take_rows(window, order[start:stop]))
                 planned.add(prepared.requests["input_ids"])
                 _count(survey, prepared, dataset.layout.carried)
@@ -118,14 +117,12 @@ def _signs(ids: Ragged, special: SpecialIds) -> dict[str, int]:
     is_long = ids.lengths >= 2
     starts, ends = ids.offsets[:-1][is_long], ids.offsets[1:][is_long]
 
-    def doubled(positions: Ints, suspects: tuple[int | None, ...]) -> int:
-        first = ids.values[positions]
-        return int(
-            (np.isin(first, [id_ for id_ in suspects if id_ is not None]) & (first == ids.values[positions + 1])).sum()
-        )
+    def doubled(positions: Ints, suspects: tuple[int, ...]) -> int:
+        first, second = ids.values[positions], ids.values[positions + 1]
+        return int((np.isin(first, suspects) & (first == second)).sum())
 
     return {
-        "double_bos": doubled(starts, (special.bos,)),
+        "double_bos": 0 if special.bos is None else doubled(starts, (special.bos,)),
         "no_bos": int((ids.values[ids.offsets[:-1]] != special.bos).sum()) if special.adds_bos else 0,
         "left_padding": doubled(starts, special.padding),
         "right_padding": doubled(ends - 2, special.padding),
