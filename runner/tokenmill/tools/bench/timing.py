@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.cluster.mpi import under_launcher
-from tokenmill.errors import InvalidJob, JobFailed
+from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly
 from tokenmill.launch.supervisor import supervise
 from tokenmill.loop.options import RunOptions
 from tokenmill.tools.bench.workload import Workload, change
@@ -35,7 +35,10 @@ def scratch_folder() -> Iterator[Path]:
 def time_workload(workload: Workload, out: Path, settings: Mapping[str, Any] | None = None) -> Figures:
     """Run it into the new folder `out`. A run that limped to its end is a failure, as its rate would mislead."""
     job = change(workload.job, {**(settings or {}), "output.path": out})
-    stats = supervise(job, RunOptions(streaming=workload.streaming, quiet=True, warmup=workload.warmup))
+    try:
+        stats = supervise(job, RunOptions(streaming=workload.streaming, quiet=True, warmup=workload.warmup))
+    except StoppedEarly:
+        raise StoppedEarly("interrupted, so nothing was measured") from None
     replicas = stats["attempts"][-1]["replicas"]
     if failures := [replica["last_failure"] for replica in replicas if replica["engine_failures"]]:
         raise JobFailed(failures[0])
