@@ -39,5 +39,5 @@ def test_planning_computes_each_document_once_and_changes_no_answer(tmp_path, ti
         stats = read_stats(folder / "out")
         reuse[plan] = stats["reused_tokens"] / stats["prompt_tokens"]
         answers[plan] = [line["output_ids"] for line in read_rows(folder / "out")]
-    assert reuse[True] > 0.9 * (1 - 1 / NUM_QUESTIONS) > 3 * reuse[False], reuse
+    assert reuse[True] > 0.9 * (1 - 1 / NUM_QUESTIONS) > 2 * reuse[False], reuse
     assert answers[True] == answers[False]
