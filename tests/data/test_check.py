@@ -80,3 +80,8 @@ def test_a_rate_from_a_bench_report(tmp_path):
     assert hours == pytest.approx(50 * 8 / rate / 3600)
     with pytest.raises(InvalidJob, match="is not a report"):
         Rate.from_report(tmp_path / "model/config.json")
+
+
+def test_an_output_that_no_run_could_write_fails_the_check(tmp_path):
+    with pytest.raises(InvalidJob, match=r"job\.yaml was not written by tokenmill"):
+        check_job(load_job(write_job(tmp_path), [f"output.path={tmp_path}"]))

@@ -183,3 +183,5 @@ def test_chat_options_take_effect_or_are_refused(prepare, tmp_path, tiny_model, 
         prompt(enable_thinkng=False)
     with pytest.raises(InvalidJob, match="write true or false, not no"):
         prompt(enable_thinking="no")
+    with pytest.raises(InvalidJob, match="plain text, which gets no chat template"):
+        prepare({"prompt": ["ba"]}, input={"chat_options": {"enable_thinking": False}}, engine={"model": model})

@@ -227,3 +227,11 @@ def test_backslashes_that_are_meant_stay(tmp_path):
     assert job.sampling.stop == ("\n", r"\n", r"\newpage")
     (tmp_path / "again.yaml").write_text(dump_job(job))
     assert load_job(tmp_path / "again.yaml") == job
+
+
+def test_null_as_a_type_in_a_json_schema(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        TYPED + "json_schema: {anyOf: [{type: [string, null]}, {type: null}], default: null}"
+    )
+    expected = '{"anyOf": [{"type": ["string", "null"]}, {"type": "null"}], "default": null}'
+    assert load_job(tmp_path / "job.yaml").sampling.json_schema == expected

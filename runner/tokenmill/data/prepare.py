@@ -34,6 +34,11 @@ def check_model_fits(job: Job, layout: Layout, model: ModelFiles) -> None:
     if not (layout.is_text or job.output.text or job.sampling.uses("stop")):
         return
     tokenizer = load_tokenizer(model)
+    if job.input.chat_options and (layout.kind == "text" or isinstance(job.input.template, str)):
+        raise InvalidJob(
+            "input.chat_options: the prompts are plain text, which gets no chat template. "
+            "To make chats of them, write input.template as a list of role and content"
+        )
     if job.input.chat_options and tokenizer.chat_template:
         tokenizer.chat_template.check_options(job.input.chat_options)
     if (layout.kind == "chat" or isinstance(job.input.template, tuple)) and tokenizer.chat_template is None:

@@ -19,9 +19,16 @@ TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Text = Annotated[str, Field(min_length=1)]
 
 
+def _with_null_named(schema: dict[str, Any]) -> dict[str, Any]:
+    """In YAML's `type: [string, null]`, the word has become a null."""
+    if isinstance(types := schema.get("type", ""), list):
+        return schema | {"type": ["null" if name is None else name for name in types]}
+    return schema if types is not None else schema | {"type": "null"}
+
+
 def _as_json_text(schema: Any) -> Any:
     if isinstance(schema, dict):
-        return json.dumps(schema)
+        return json.dumps(json.loads(json.dumps(schema), object_hook=_with_null_named))
     try:
         is_object = isinstance(schema, str) and isinstance(json.loads(schema), dict)
     except (ValueError, RecursionError):

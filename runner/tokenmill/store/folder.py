@@ -96,12 +96,6 @@ class OutputFolder:
     def write_exit_status(self, status: int) -> None:
         self.exit_status.write_text(f"{status}\n")
 
-    def read_exit_status(self) -> int | None:
-        try:
-            return int(self.exit_status.read_text())
-        except (FileNotFoundError, ValueError):
-            return None
-
 
 def author_of(part: Path) -> tuple[int, int]:
     """The attempt and the rank that committed a part."""

@@ -51,7 +51,7 @@ def read_manifest(out: OutputFolder) -> Manifest:
         if version == FORMAT_VERSION:
             return Manifest.model_validate(content)
     except (FileNotFoundError, NotADirectoryError):
-        why = f"it has no {out.manifest.name}" if out.path.is_dir() else "there is no such folder"
+        why = f"it has no {out.manifest.name}" if out.path.exists() else "there is no such folder"
         raise InvalidJob(f"{out.path} is not the output folder of a job that has started: {why}") from None
     except OSError as error:
         raise InvalidJob(f"cannot read {out.manifest}: {error.strerror}") from error

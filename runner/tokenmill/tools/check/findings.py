@@ -56,6 +56,7 @@ class Rate:
 def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None) -> Findings:
     """Raises `InvalidJob` for whatever a run would refuse. Writes nothing but the hub's cache."""
     dataset = open_dataset(job)
+    check_output(job, {}, dataset.num_rows, overwrite=True)  # what not even --overwrite gets past
     is_local = os.path.isdir(job.engine.model)
     model = locate_model(job.engine, weights=is_local)
     on_cluster = job.slurm != Slurm()
@@ -166,9 +167,9 @@ def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: Findings
 
 
 def _output_problem(job: Job, setup: Setup, dataset: Dataset, uses_gpus: bool) -> str | None:
-    schema = result_schema(job, dataset.layout)
-    fingerprint = {}
-    if OutputFolder(job.output.path).parts():  # otherwise any job may go there, and the files need not be read
+    """Why the job cannot resume the results that are there."""
+    schema, fingerprint = result_schema(job, dataset.layout), {}
+    if OutputFolder(job.output.path).parts():  # otherwise the files need not be read
         fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=uses_gpus)
     try:
         check_output(job, fingerprint, dataset.num_rows)
