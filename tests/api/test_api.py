@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -128,3 +129,14 @@ def test_the_examples_on_the_page_run(tmp_path, tiny_model):
     code += "import sys; assert not {'torch', 'mpi4py.MPI'} & set(sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True, timeout=300)
     assert "Name a colour." in printed and len(tokenmill.read_results(tmp_path / "out" / "answers")) == 2
+
+
+def test_the_executor_on_the_page_runs_a_job_from_a_thread_and_then_another(tmp_path, monkeypatch):
+    (code,) = re.findall(r"```py\n(.*?)```", PAGE.read_text(), re.S)
+    (tmp_path / "mirror.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    job = write_job(tmp_path, [[5, 6, 7], [8]], engine={"backend": "mirror:Mirror"})
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(tokenmill.run, job).result()["rows"] == 2
+    tokenmill.run(job, ["sampling.max_tokens=2"], overwrite=True)
+    assert [result.output_ids for result in tokenmill.read_results("out")] == [[7, 6], [8]]

@@ -69,7 +69,8 @@ def test_a_cancelled_row_is_never_mentioned_even_if_it_had_finished(start):
     ],
 )
 def test_a_lost_engine_names_its_cause(start, fault, cause):
-    with start({"fault": fault}, n=2, stall_seconds=0.5) as engine, pytest.raises(EngineFailure, match=cause):
+    patience = 0.5 if "no progress" in cause else 300
+    with start({"fault": fault}, n=2, stall_seconds=patience) as engine, pytest.raises(EngineFailure, match=cause):
         engine.submit(requests(1))
         engine.poll(30)
 

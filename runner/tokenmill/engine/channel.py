@@ -68,14 +68,14 @@ class Channel:
 
     def __init__(self, connection: socket.socket, deliver: Callable[[Parcel], None]) -> None:
         self._connection = connection
-        self._outbox: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[bytes, pa.RecordBatch | None] | None] = queue.SimpleQueue()
         self._sender = threading.Thread(target=self._send_all, daemon=True)
         self._receiver = threading.Thread(target=self._receive_all, args=(deliver,), daemon=True)
         self._sender.start()
         self._receiver.start()
 
     def send(self, message: Message, batch: pa.RecordBatch | None = None) -> None:
-        self._outbox.put((message, batch))
+        self._outbox.put((message.model_dump_json().encode(), batch))  # here, so that the caller hears if it fails
 
     def close(self, flush_seconds: float = 0) -> None:
         self._outbox.put(None)
@@ -89,8 +89,8 @@ class Channel:
     def _send_all(self) -> None:
         with contextlib.suppress(OSError):  # the receiver reports the loss
             while parcel := self._outbox.get():
-                message, batch = parcel
-                head, body = message.model_dump_json().encode(), b"" if batch is None else _to_ipc(batch)
+                head, batch = parcel
+                body = b"" if batch is None else _to_ipc(batch)
                 self._connection.sendall(b"".join((_LENGTHS.pack(len(head), len(body)), head, body)))
 
     def _receive_all(self, deliver: Callable[[Parcel], None]) -> None:

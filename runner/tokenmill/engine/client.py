@@ -35,6 +35,7 @@ from tokenmill.errors import JobFailed
 from tokenmill.executors.protocol import Blueprint, ExecutorStats, Limits, Setup
 
 _LOG_TAIL_BYTES = 1000
+_EXIT_SECONDS = 2.0  # for a dead engine's status to arrive, on a host that may be short of memory
 
 
 class EngineFailure(JobFailed):
@@ -111,7 +112,7 @@ class EngineClient:
                 refused = message.job_is_at_fault and self.limits is None
                 self._fail(message.cause if refused else f"the engine failed: {message.cause}", job_is_at_fault=refused)
             else:
-                self._fail_by_exit(self._process.wait(0.5))
+                self._fail_by_exit(self._process.wait(_EXIT_SECONDS))
         if status is not None and self._listener_is_unanswered():
             self._fail_by_exit(status)
         self._judge_silence(now - self._progressed_at)

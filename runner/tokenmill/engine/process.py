@@ -14,9 +14,6 @@ import sys
 import time
 import traceback
 
-import numpy as np
-import pyarrow as pa
-
 from tokenmill.engine.channel import (
     SETUP_VARIABLE,
     Broken,
@@ -29,6 +26,7 @@ from tokenmill.engine.channel import (
     decode_setup,
 )
 from tokenmill.engine.imports import find_own_backend_here, keep_pandas_out
+from tokenmill.engine.ledger import Ledger
 from tokenmill.errors import InvalidJob, TokenmillError
 from tokenmill.executors.backends import get_backend
 from tokenmill.executors.protocol import Executor, leads
@@ -40,7 +38,8 @@ _IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its wo
 
 def serve(executor: Executor, channel: Channel, inbox: queue.SimpleQueue[Parcel], sampling: Sampling) -> None:
     """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
-    in_flight: set[int] = set()
+    ledger = Ledger(sampling)
+    in_flight = ledger.in_flight
     num_orders, pulsed_at = 0, 0.0
     while True:
         for message, requests in _take_all(inbox, 0 if in_flight else _IDLE_SECONDS):
@@ -54,8 +53,7 @@ def serve(executor: Executor, channel: Channel, inbox: queue.SimpleQueue[Parcel]
                 in_flight.update(requests["row"].to_numpy().tolist())
             num_orders += 1
         completions = executor.poll(_PULSE_SECONDS if in_flight else 0)
-        if len(completions):
-            _strike_off(completions, in_flight, sampling)
+        ledger.strike_off(completions)
         if len(completions) or not in_flight or time.monotonic() - pulsed_at >= _PULSE_SECONDS:
             channel.send(Pulse(stats=executor.stats(), num_orders=num_orders), completions or None)
             pulsed_at = time.monotonic()
@@ -67,22 +65,6 @@ def _take_all(inbox: queue.SimpleQueue[Parcel], timeout_seconds: float) -> list[
     except queue.Empty:
         return []
     return parcels + [inbox.get() for _ in range(inbox.qsize())]
-
-
-def _strike_off(completions: pa.RecordBatch, in_flight: set[int], sampling: Sampling) -> None:
-    """An executor that answers a row twice, in part or unasked must not reach the results."""
-    if completions["finish_reason"].null_count:
-        completions = completions.filter(completions["finish_reason"].is_valid())
-    rows, samples = completions["row"].to_numpy(), completions["sample"].to_numpy()
-    finished = rows[samples == 0].tolist()
-    if not in_flight.issuperset(rows.tolist()) or len(set(finished)) != len(finished):
-        raise RuntimeError("the executor answered a row twice, or one that was not in flight")
-    if sampling.num_samples > 1 and sampling.columns.keys().isdisjoint({"n", "beam_width"}):
-        failed = completions["row"].filter(completions["error_code"].is_valid()).to_numpy()
-        counts = np.unique(rows[~np.isin(rows, failed)], return_counts=True)[1]
-        if (counts != sampling.num_samples).any():
-            raise RuntimeError(f"the executor answered a row without all of its {sampling.num_samples} samples")
-    in_flight.difference_update(finished)
 
 
 def _connect(path: str, inbox: queue.SimpleQueue[Parcel]) -> Channel:
