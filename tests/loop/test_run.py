@@ -74,11 +74,12 @@ def test_under_srun_on_two_nodes_with_a_rank_to_spare(tmp_path, slurm):
     assert_echoed(tmp_path / "out", 200)
 
 
-def test_rows_run_in_planned_order_and_every_step_is_full(tmp_path):
+def test_rows_run_in_planned_order_and_arrive_before_the_executor_runs_dry(tmp_path):
+    """A replica that asked for rows too late would leave this executor waiting for ever, however fast the machine."""
     table = pa.table({"input_ids": random_prompts(2000), "budget": np.random.default_rng(0).integers(1, 99, 2000)})
-    echo = {"folder": tmp_path, "rows_per_step": 50, "step_seconds": 0.03, "load_seconds": 0.5}
+    echo = {"folder": tmp_path, "rows_per_step": 50, "hoards_until_rows": 2000}
     path = write_job(
-        tmp_path, table, echo=echo, engine={"max_batch_size": 4096}, sampling={"max_tokens": {"column": "budget"}}
+        tmp_path, table, echo=echo, engine={"max_batch_size": 512}, sampling={"max_tokens": {"column": "budget"}}
     )
     tokenmill("run", path)
     job = load_job(path)
@@ -92,9 +93,15 @@ def test_rows_run_in_planned_order_and_every_step_is_full(tmp_path):
 def test_rows_keep_within_limits_that_turn_out_lower_than_the_blueprints(tmp_path):
     limits = {"max_prompt_tokens": 11, "max_sequence_tokens": 12}
     job = write_job(tmp_path, [[5] * 3, [5] * 10, [5] * 30], echo={"limits": limits}, max_error_rate=0.5)
-    tokenmill("run", job)
+    assert tokenmill("run", job, "--quiet").count("holds 12 tokens of the model's context of 512") == 1
     results = [(line["num_output_tokens"], line["error_code"]) for line in read_rows(tmp_path / "out")]
     assert results == [(8, None), (2, None), (0, "prompt_too_long")]
+
+
+@pytest.mark.parametrize(("length", "is_cut_short"), [(3, False), (10, True)])
+def test_a_small_kv_cache_is_mentioned_only_if_it_cuts_answers_short(tmp_path, length, is_cut_short):
+    job = write_job(tmp_path, [[5] * length], echo={"limits": {"max_sequence_tokens": 12}})
+    assert ("answers are cut short" in tokenmill("run", job)) == is_cut_short
 
 
 def test_retry_errors_runs_only_the_error_rows_and_overwrite_runs_all(tmp_path):

@@ -6,7 +6,6 @@ import time
 import psutil
 import pytest
 
-from support.executors import read_traces
 from support.jobs import (
     UNUSED_ID,
     assert_echoed,
@@ -45,7 +44,8 @@ def start_slow_job(watched, out, *, num_rows=160, launcher=(), replicas=2, stall
 )
 def test_a_failed_engine_is_restarted_and_no_row_takes_the_blame(tmp_path, out, watched, fault, cause):
     echo = {"rows_per_step": 10, "fault": fault, "fault_after_rows": 20, "fault_times": 1, "folder": tmp_path}
-    printed = watched.run("run", write_job(tmp_path, 60, echo=echo, engine={"stall_seconds": 2}))
+    engine = {"stall_seconds": 3} if fault == "hang" else {}
+    printed = watched.run("run", write_job(tmp_path, 60, echo=echo, engine=engine))
     assert cause in printed and printed.count("Restarting") == 1
     assert_echoed(out.path, 60)
 
@@ -97,14 +97,16 @@ def test_a_job_whose_first_thousand_rows_are_bad_is_refused(tmp_path, out, watch
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "flag"])
 def test_a_stop_commits_what_has_finished_and_the_same_command_resumes(tmp_path, out, watched, how):
-    job = write_job(tmp_path, 100, echo=SLOW | {"folder": tmp_path})
+    # The first engine goes no further than 20 rows, so the job cannot finish before the stop reaches it.
+    echo = {"rows_per_step": 10, "fault": "spin", "fault_after_rows": 20, "fault_times": 1, "folder": tmp_path}
+    job = write_job(tmp_path, 100, echo=echo)
     command = watched.start("run", job)
-    wait_until(lambda: sum(map(len, read_traces(tmp_path))) >= 5)
+    next(line for line in command.stdout if "20/100 rows" in line)
     assert not out.parts()
     out.stop_flag.touch() if how == "flag" else command.send_signal(getattr(signal, how))
     assert "same command resumes" in finish(command, status=75, timeout=15)
     assert not watched.processes()
-    assert 8 <= len(read_rows(out.path)) == read_stats(out.path)["rows"] < 100 and not out.success.exists()
+    assert len(read_rows(out.path)) == read_stats(out.path)["rows"] == 20 and not out.success.exists()
     if how == "flag":  # which must not stop the next run too
         watched.run("run", job)
         assert_echoed(out.path, 100)

@@ -27,6 +27,8 @@ class Options:
     rows_per_step: int = 2048
     step_seconds: float = 0
     load_seconds: float = 0
+    hoards_until_rows: int = 0
+    """Until it has been given this many rows, it starts a step only if the rows for the next are waiting too."""
     limits: dict = dataclasses.field(default_factory=dict)
     """Those that turn out lower once loaded."""
     poison_id: int | None = None
@@ -93,7 +95,7 @@ class Echo:
 
     def poll(self, timeout_seconds):
         nothing = pack_completions([], self._schema)
-        if self._running is None and self._waiting:
+        if self._running is None and self._waiting and not self._is_hoarding():
             self._start_step()
         left = self._step_ends - time.monotonic()
         fault = self._fault if self._rows >= self._options.fault_after_rows else None
@@ -150,6 +152,10 @@ class Echo:
             except FileExistsError:
                 continue
         return options.fault_times is None
+
+    def _is_hoarding(self):
+        waiting, options = sum(map(len, self._waiting)), self._options
+        return waiting < 2 * options.rows_per_step and self._rows + waiting < options.hoards_until_rows
 
     def _start_step(self):
         batches, room = [], self._options.rows_per_step
