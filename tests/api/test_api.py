@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import yaml
 
@@ -122,6 +123,14 @@ def test_an_executor_of_ones_own_with_no_tokenizer_and_its_death(tmp_path):
         assert result.output_ids == answer([7, 8], 0, max_tokens=5, vocab_size=TINY_VOCAB_SIZE)
         with pytest.raises(tokenmill.JobFailed, match="SIGKILL"):
             executor.generate([[UNUSED_ID]])
+
+
+def test_prompts_and_options_may_come_straight_from_arrow_and_numpy(tmp_path):
+    with tokenmill.open_executor(
+        {"model": str(write_bare_model(tmp_path)), "backend": ECHO}, varying="seed"
+    ) as executor:
+        (result,) = executor.generate(pa.chunked_array([[[7, 8]]]), max_tokens=np.int32(3), seed=np.int64(9))
+    assert result.output_ids == answer([7, 8], 0, max_tokens=3, vocab_size=TINY_VOCAB_SIZE, seed=9)
 
 
 def test_the_examples_on_the_page_run(tmp_path, tiny_model):

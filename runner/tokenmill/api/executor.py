@@ -71,8 +71,9 @@ class OpenExecutor:
             raise InvalidJob("submit takes a list of prompts: put this one in brackets")
         if fixed := sorted(options.keys() - self._job.sampling.columns.keys()):
             raise InvalidJob(f"the engine was not loaded to vary {', '.join(fixed)}: open it with varying={fixed}")
+        options = json.loads(json.dumps(options, default=_as_plain))
         sampling = self._sampling_with(options)
-        texts = [json.dumps(prompt, default=_as_list) for prompt in prompts]
+        texts = [json.dumps(prompt, default=_as_plain) for prompt in prompts]
         rows = list(range(self._num_rows, self._num_rows + len(texts)))
         if not rows:
             return rows
@@ -175,6 +176,7 @@ def open_executor(
     An engine prepares only for the options that it will meet, so `varying` names those that `submit` may change.
     `max_tokens` always may. What the engine prints is appended to `log`.
     """
+    varying = [varying] if isinstance(varying, str) else varying
     settings = {
         "input": {"path": os.devnull},
         "output": {"path": os.devnull},
@@ -184,10 +186,10 @@ def open_executor(
     return OpenExecutor(load_job(settings), None if log is None else Path(log))
 
 
-def _as_list(ids: Any) -> Any:
-    """For NumPy's and torch's arrays and numbers."""
-    if not hasattr(ids, "tolist"):
-        raise InvalidJob(
-            f"a prompt is text, a list of token ids or a list of messages, and holds no {type(ids).__name__}"
-        )
-    return ids.tolist()
+def _as_plain(value: Any) -> Any:
+    """For the arrays and numbers of NumPy, torch and Arrow."""
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    if not hasattr(value, "tolist"):
+        raise InvalidJob(f"prompts and options hold text, numbers, lists and mappings, and no {type(value).__name__}")
+    return value.tolist()
