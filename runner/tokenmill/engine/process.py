@@ -7,7 +7,6 @@ import faulthandler
 import gc
 import logging
 import os
-import queue
 import signal
 import socket
 import sys
@@ -26,6 +25,7 @@ from tokenmill.engine.channel import (
     decode_setup,
 )
 from tokenmill.engine.imports import find_own_backend_here, keep_pandas_out
+from tokenmill.engine.inbox import Inbox
 from tokenmill.engine.ledger import Ledger
 from tokenmill.errors import InvalidJob, TokenmillError
 from tokenmill.executors.backends import get_backend
@@ -36,13 +36,13 @@ _PULSE_SECONDS = 0.05
 _IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its workers alive and notices dead ones
 
 
-def serve(executor: Executor, channel: Channel, inbox: queue.SimpleQueue[Parcel], sampling: Sampling) -> None:
+def serve(executor: Executor, channel: Channel, inbox: Inbox[Parcel], sampling: Sampling) -> None:
     """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
     ledger = Ledger(sampling)
     in_flight = ledger.in_flight
     num_orders, pulsed_at = 0, 0.0
     while True:
-        for message, requests in _take_all(inbox, 0 if in_flight else _IDLE_SECONDS):
+        for message, requests in inbox.take_all(0 if in_flight else _IDLE_SECONDS):
             if isinstance(message, Closed):
                 return
             if isinstance(message, Cancel):
@@ -59,15 +59,7 @@ def serve(executor: Executor, channel: Channel, inbox: queue.SimpleQueue[Parcel]
             pulsed_at = time.monotonic()
 
 
-def _take_all(inbox: queue.SimpleQueue[Parcel], timeout_seconds: float) -> list[Parcel]:
-    try:
-        parcels = [inbox.get(timeout=timeout_seconds)]
-    except queue.Empty:
-        return []
-    return parcels + [inbox.get() for _ in range(inbox.qsize())]
-
-
-def _connect(path: str, inbox: queue.SimpleQueue[Parcel]) -> Channel:
+def _connect(path: str, inbox: Inbox[Parcel]) -> Channel:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
     return Channel(connection, inbox.put)
@@ -80,7 +72,7 @@ def main(socket_path: str) -> None:
     signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("tokenmill").setLevel(logging.INFO)
-    inbox: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
+    inbox: Inbox[Parcel] = Inbox()
     channel = None
     try:
         setup = decode_setup(os.environ[SETUP_VARIABLE])

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from tokenmill.engine.inbox import Inbox
 from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
 from tokenmill.loop.crew import Crew, Member
 from tokenmill.loop.display import Display
 from tokenmill.loop.messages import Interrupted, News
 from tokenmill.loop.meter import Meter
 from tokenmill.loop.overseer import Overseer
-from tokenmill.loop.post import Inbox
 from tokenmill.store.attempt import Attempt
 
 log = logging.getLogger(__name__)

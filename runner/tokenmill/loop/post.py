@@ -1,45 +1,19 @@
 """Messages between ranks. One thread owns MPI and never blocks in it; the others use queues."""
 
 import pickle
-import queue
 from collections import deque
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.engine.inbox import Inbox
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-
-Item = TypeVar("Item")
 
 # MPI's blocking calls spin on a core, so we poll and sleep.
 _POLL_SECONDS = 0.002
 _TRANSFER_POLL_SECONDS = 0.0003
 _LONE_POLL_SECONDS = 0.02
 _MOST_PER_POLL = 256
-
-
-class Inbox(Generic[Item]):
-    """Any thread may put, and one takes."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Item | None] = queue.SimpleQueue()
-
-    def put(self, item: Item) -> None:
-        self._queue.put(item)
-
-    def wake(self) -> None:
-        self._queue.put(None)
-
-    def take(self) -> Item | None:
-        return self._queue.get()
-
-    def take_all(self, timeout_seconds: float) -> list[Item]:
-        """Wait for an item or a wake, and return all that there are."""
-        try:
-            first = self._queue.get(timeout=timeout_seconds)
-        except queue.Empty:
-            return []
-        rest = [self._queue.get() for _ in range(self._queue.qsize())]
-        return [item for item in (first, *rest) if item is not None]
 
 
 class Post:

@@ -14,6 +14,7 @@ from tokenmill.cluster.mpi import join_world
 from tokenmill.cluster.placement import Seat
 from tokenmill.engine.clock import WatchClock
 from tokenmill.engine.imports import find_own_backend_here, keep_pandas_out
+from tokenmill.engine.inbox import Inbox
 from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.spec import Job
 from tokenmill.loop import replica
@@ -24,7 +25,7 @@ from tokenmill.loop.messages import Dismissal, Interrupted, News, Order, Ping, P
 from tokenmill.loop.options import RunOptions
 from tokenmill.loop.outcome import Outcome, as_failure
 from tokenmill.loop.overseer import Overseer
-from tokenmill.loop.post import Inbox, Post
+from tokenmill.loop.post import Post
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from tokenmill.data.prepare import Prepared, Preparer
 from tokenmill.data.results import Finisher
+from tokenmill.engine.inbox import Inbox
 from tokenmill.executors.protocol import Limits
 from tokenmill.loop.handout import Appetite
 from tokenmill.loop.messages import Assignment, Chunk, Farewell, News, Notice, Order, Report, Spent, State, Stop
 from tokenmill.loop.outcome import as_failure
-from tokenmill.loop.post import Inbox
 from tokenmill.loop.steady_engine import SteadyEngine
 from tokenmill.stats.recorder import ReplicaRecorder
 from tokenmill.store.writer import PartWriter
