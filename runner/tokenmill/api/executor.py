@@ -17,7 +17,6 @@ from tokenmill.data.columns import json_field
 from tokenmill.data.layout import lay_out
 from tokenmill.data.prepare import Preparer
 from tokenmill.data.results import Finisher
-from tokenmill.engine.imports import find_own_backend_here
 from tokenmill.engine.local import open_engine
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend, make_setup
@@ -38,7 +37,6 @@ class OpenExecutor:
     """A loaded engine, in a process of its own. Use it from one thread. If the engine dies, `JobFailed` is raised."""
 
     def __init__(self, job: Job, log: Path | None) -> None:
-        find_own_backend_here(job.engine.backend)
         self._setup = setup = make_setup(job, has_gpu=has_gpu(job.engine.device), streaming=True)
         self._tokenizer = load_tokenizer(setup.model) if setup.model.tokenizer_folder else None
         output = job.output.model_copy(update={"columns": (), "text": self._tokenizer is not None})

@@ -1,5 +1,6 @@
 """The `tokenmill` command."""
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,8 @@ for command in (run, submit, check, status, verify, export, report, bench, tune,
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # prompts hold characters that a locale may lack
     try:
         app(prog_name="tokenmill")
     except TokenmillError as error:

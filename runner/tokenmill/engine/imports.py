@@ -14,12 +14,6 @@ def with_our_imports(environment: Mapping[str, str]) -> dict[str, str]:
     return {**environment, "PYTHONSAFEPATH": "1"} | ({"PYTHONPATH": os.pathsep.join(path)} if path else {})
 
 
-def find_own_backend_here(backend: str) -> None:
-    """A `module:Class` may lie in the working directory, which is searched last."""
-    if ":" in backend and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-
-
 class _NoPandas:
     @staticmethod
     def find_spec(name: str, path: object, target: object = None) -> None:

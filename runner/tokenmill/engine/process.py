@@ -24,7 +24,7 @@ from tokenmill.engine.channel import (
     Pulse,
     decode_setup,
 )
-from tokenmill.engine.imports import find_own_backend_here, keep_pandas_out
+from tokenmill.engine.imports import keep_pandas_out
 from tokenmill.engine.inbox import Inbox
 from tokenmill.engine.ledger import Ledger
 from tokenmill.errors import InvalidJob, TokenmillError
@@ -76,7 +76,6 @@ def main(socket_path: str) -> None:
     channel = None
     try:
         setup = decode_setup(os.environ[SETUP_VARIABLE])
-        find_own_backend_here(setup.engine.backend)
         executor = get_backend(setup.engine.backend).load(setup)
         gc.freeze()  # a full collection would walk all of torch's objects, while the GPU waits
         if leads(executor):

@@ -19,7 +19,6 @@ from tokenmill.cluster.gpus import has_gpu
 from tokenmill.cluster.mpi import rank_command
 from tokenmill.cluster.placement import Seat, count_ranks
 from tokenmill.engine.clock import WatchClock
-from tokenmill.engine.imports import find_own_backend_here
 from tokenmill.engine.keeper import KeptProcess, make_scratch
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.load import dump_job
@@ -88,7 +87,6 @@ def _count_ranks(job: Job, options: RunOptions) -> int:
         from tokenmill.loop.preflight import resolve_setup
         from tokenmill.model.files import locate_model
 
-        find_own_backend_here(job.engine.backend)
         setup, _ = resolve_setup(job, locate_model(job.engine), options, has_gpu=has_gpu(job.engine.device))
         world_size = get_backend(setup.engine.backend).inspect(setup).world_size
     count = count_ranks(seat, world_size, job.replicas)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from tokenmill.cluster.mpi import join_world
 from tokenmill.cluster.placement import Seat
 from tokenmill.engine.clock import WatchClock
-from tokenmill.engine.imports import find_own_backend_here, keep_pandas_out
+from tokenmill.engine.imports import keep_pandas_out
 from tokenmill.engine.inbox import Inbox
 from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.spec import Job
@@ -54,7 +54,6 @@ def run_rank(job: Job | TokenmillError, options: RunOptions, overseer: Overseer)
     if isinstance(seats, TokenmillError):
         _leave(comm.bcast(overseer.conclude(Outcome.of(seats)) if comm.rank == 0 else None))
     assert isinstance(job, Job)
-    find_own_backend_here(job.engine.backend)
     try:
         Rank(comm, job, options, seats, overseer, display).run()
     except Exception:

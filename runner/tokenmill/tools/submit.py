@@ -14,7 +14,6 @@ from tokenmill.cluster.placement import place_replicas
 from tokenmill.cluster.slurm import ACTIVE_STATES, job_state, queue_script
 from tokenmill.data.dataset import open_dataset
 from tokenmill.data.prepare import check_model_fits
-from tokenmill.engine.imports import find_own_backend_here
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend, make_setup
 from tokenmill.executors.protocol import Setup
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retry_errors: bool = False) -> Submission:
     """Make every check that needs no GPU. This writes nothing, but fetches the model: in a dry run, without weights."""
     _refuse_secrets(job)
-    find_own_backend_here(job.engine.backend)
     has_gpu = job.engine.device != "cpu" and job.slurm.gpus_per_node != 0
     setup = make_setup(job, locate_model(job.engine, weights=False), has_gpu=has_gpu)
     allocation = _allocate(job, setup)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from tokenmill.cluster.gpus import count_real_gpus, has_gpu
 from tokenmill.data.dataset import Dataset, open_dataset
-from tokenmill.engine.imports import find_own_backend_here
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend, make_setup
 from tokenmill.executors.protocol import Blueprint, Setup
@@ -67,7 +66,6 @@ def change(job: Job, settings: Mapping[str, Any]) -> Job:
 
 
 def inspect_engine(job: Job) -> tuple[Setup, Blueprint]:
-    find_own_backend_here(job.engine.backend)
     setup = make_setup(job, has_gpu=has_gpu(job.engine.device))
     return setup, get_backend(setup.engine.backend).inspect(setup)
 
