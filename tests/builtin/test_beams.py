@@ -68,4 +68,4 @@ def test_beams_that_cannot_run_are_error_rows(tiny_model):
     options = [{"beam_width": 400, "max_tokens": 1}, {"beam_width": 500}, {"beam_width": 2}]
     sampling = {"max_tokens": 4, "columns": {"beam_width": "width"}}
     lines, _ = complete(tiny_model, random_prompts(3), sampling, options, max_batch_size=400)
-    assert [line["error_code"] for line in lines] == ["too_few_beams", "exceeds_kv_cache", None, None]
+    assert [line["error_code"] for line in lines] == ["too_few_beams", "kv_cache_too_small", None, None]

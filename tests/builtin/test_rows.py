@@ -98,3 +98,12 @@ def test_logits_that_are_not_finite_fail_their_row_alone(tiny_model, tmp_path, s
     assert failed["error_code"] == "no_token"
     assert "not finite" in failed["error"]
     assert answers(others) == answers([line for line in expected if line["row"]])
+
+
+def test_a_row_that_outgrows_the_kv_cache_is_an_error_and_not_a_short_answer(tiny_model):
+    prompts = [[5] * 10, [5] * 10, [5] * 10, [5] * 64, [5] * 65]
+    options = [{"max_tokens": 54}, {"stop_ids": list(range(384))}, {"n": 2, "temperature": 1}, {"max_tokens": 1}, None]
+    lines, _ = complete(tiny_model, prompts, {"max_tokens": 100, "ignore_eos": True}, options, kv_tokens=64)
+    assert [line["finish_reason"] for line in lines] == ["length", "stop", "error", "length", "error"]
+    assert {line["error_code"] for line in lines} == {None, "kv_cache_too_small"}
+    assert len(lines[0]["output_ids"]) == 54

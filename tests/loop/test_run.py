@@ -93,15 +93,9 @@ def test_rows_run_in_planned_order_and_arrive_before_the_executor_runs_dry(tmp_p
 def test_rows_keep_within_limits_that_turn_out_lower_than_the_blueprints(tmp_path):
     limits = {"max_prompt_tokens": 11, "max_sequence_tokens": 12}
     job = write_job(tmp_path, [[5] * 3, [5] * 10, [5] * 30], echo={"limits": limits}, max_error_rate=0.5)
-    assert tokenmill("run", job, "--quiet").count("holds 12 tokens of the model's context of 512") == 1
+    tokenmill("run", job)
     results = [(line["num_output_tokens"], line["error_code"]) for line in read_rows(tmp_path / "out")]
     assert results == [(8, None), (2, None), (0, "prompt_too_long")]
-
-
-@pytest.mark.parametrize(("length", "is_cut_short"), [(3, False), (10, True)])
-def test_a_small_kv_cache_is_mentioned_only_if_it_cuts_answers_short(tmp_path, length, is_cut_short):
-    job = write_job(tmp_path, [[5] * length], echo={"limits": {"max_sequence_tokens": 12}})
-    assert ("answers are cut short" in tokenmill("run", job)) == is_cut_short
 
 
 def test_retry_errors_runs_only_the_error_rows_and_overwrite_runs_all(tmp_path):

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tokenmill.data.prepare import Prepared, Preparer
 from tokenmill.data.results import Finisher
@@ -59,7 +58,7 @@ class Replica:
         """Chunks that wait for the engine to state its real limits."""
         self._cost_of_held: dict[int, float] = {}
         self._sequences_per_row: float = job.sampling.num_samples
-        self._has_been_ready = self._is_spent = self._is_stopping = self._has_warned = False
+        self._has_been_ready = self._is_spent = self._is_stopping = False
         self._num_chunks = self._finished_rows = self._committed_rows = self._error_rows = 0
         self._reported: tuple[object, ...] = ()
         self._reported_at = 0.0
@@ -99,7 +98,6 @@ class Replica:
             prepared = self._prepared.pop(0)
             self._engine.add(prepared.requests)
             self._engine.submit_what_is_due()
-            self._warn_if_cramped(prepared)
             self._finisher.hold(prepared)
             self._write([prepared.errors])
         self._engine.submit_what_is_due()
@@ -116,25 +114,6 @@ class Replica:
             let_go = self._engine.forget_all()  # the coordinator's next scan finds them missing
             self._finisher.forget(let_go)
             self._release(let_go)
-
-    def _warn_if_cramped(self, prepared: Prepared) -> None:
-        """Once, when a row meets a context that this engine's memory has made shorter than the model's."""
-        context, full_context = self._limits.max_sequence_tokens, self._assignment.blueprint.limits.max_sequence_tokens
-        if self._has_warned or context == full_context:
-            return
-        lengths = pc.add(pc.list_value_length(prepared.requests["input_ids"]), prepared.requests["max_tokens"])
-        is_refused, is_truncated = (
-            pc.equal(prepared.errors["error_code"], "prompt_too_long"),
-            prepared.facts["truncated"],
-        )
-        if any(pc.any(flags).as_py() for flags in (pc.equal(lengths, context), is_refused, is_truncated)):
-            self._has_warned = True
-            text = (
-                f"its KV cache holds {context:,} tokens of the model's context of {full_context:,}, and some rows need "
-                "more: their answers are cut short there, and longer prompts count as too long. "
-                "To make room, see engine.kv_tokens, engine.kv_dtype and engine.tensor_parallel"
-            )
-            self._tell(Notice(text))
 
     def _write(self, batches: list[pa.RecordBatch]) -> None:
         for completions in pa.Table.from_batches(batches).combine_chunks().to_batches() if batches else ():

@@ -61,12 +61,11 @@ def start_engine(setup: Setup) -> Loaded:
             rehearse_forward(worker, min(max_batch_tokens, MAX_GRAPH_TOKENS))
         torch.cuda.synchronize(device)
 
-    context = min(bounds.max_sequence_tokens, num_pages * PAGE_TOKENS)
-    max_prompt_tokens = min(bounds.max_prompt_tokens, context - 1)
+    max_prompt_tokens = bounds.max_prompt_tokens
     if engine.chunked_prefill is False:
         max_prompt_tokens = min(max_prompt_tokens, max_batch_tokens)
     log.info("%s in %s; the KV cache holds %d tokens", device, model.shape.dtype, num_pages * PAGE_TOKENS)
-    limits = Limits(bounds.vocab_size, max_prompt_tokens, context, max_batch_size)
+    limits = Limits(bounds.vocab_size, max_prompt_tokens, bounds.max_sequence_tokens, max_batch_size)
     return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, pages_per_slot)
 
 

@@ -1,5 +1,6 @@
 """Follows each row from request to completion."""
 
+import dataclasses
 import math
 import time
 from typing import TYPE_CHECKING, Any, cast
@@ -12,6 +13,7 @@ from tokenmill.executors.builtin.decoding.completions import completion_lines
 from tokenmill.executors.builtin.decoding.draws import Drawn, Draws, Floats, PromptLines
 from tokenmill.executors.builtin.decoding.planner import DrawPlanner
 from tokenmill.executors.builtin.decoding.stops import Stops
+from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
 from tokenmill.executors.builtin.scheduling.rows import Row
 from tokenmill.executors.builtin.scheduling.scheduler import Prefill, Scheduler
 from tokenmill.executors.builtin.scheduling.slots import Indices
@@ -35,6 +37,7 @@ class Decoder:
         self.lines: list[dict[str, Any]] = []
         self.num_generated = 0
         self._setup, self._scheduler, self._slots = setup, scheduler, scheduler.slots
+        self._kv_tokens = self._slots.pool.capacity * PAGE_TOKENS
         self._stops = Stops(setup.model, vocab_size)
         self._stops.expect(setup.sampling)
         self._grammars: Grammars | None = None
@@ -46,10 +49,11 @@ class Decoder:
         self._next_expiry = math.inf  # no row can time out sooner
 
     def add(self, request: Request) -> None:
-        row = Row(request)
+        room = max(1, self._kv_tokens - len(request.input_ids))
+        is_cramped = request.max_tokens > room and request.sampling.beam_width == 1
+        row = Row(dataclasses.replace(request, max_tokens=room) if is_cramped else request, is_cramped)
         if not self._scheduler.can_hold(row):
-            message = "its beams do not fit in the engine together: lower beam_width or max_tokens"
-            self.lines.append(error_completion(request.row, "exceeds_kv_cache", message))
+            self.lines.append(self._does_not_fit(row))
             return
         if self._grammars is not None:
             try:
@@ -170,8 +174,17 @@ class Decoder:
             self._complete(sequence.row)
 
     def _complete(self, row: Row) -> None:
-        self.lines += completion_lines(self.rows.pop(row.request.row))
+        del self.rows[row.request.row]
+        is_cut_short = row.is_cramped and any(sequence.finish_reason == "length" for sequence in row.finished)
+        self.lines += [self._does_not_fit(row)] if is_cut_short else completion_lines(row)
         row.sequences, row.finished = [], []  # they point back at the row, and would wait for the cycle collector
+
+    def _does_not_fit(self, row: Row) -> dict[str, Any]:
+        message = f"it does not fit in a KV cache of {self._kv_tokens:,} tokens"
+        if row.is_beam_search:
+            message += f" with all its beams at once, and at most {len(self._slots.ticket):,} of them"
+        remedy = "lower max_tokens, or make room with engine.kv_tokens, kv_dtype or tensor_parallel"
+        return error_completion(row.request.row, "kv_cache_too_small", f"{message}: {remedy}")
 
     def _fail(self, messages: dict[Row, str], code: str) -> None:
         if messages:  # dropping rows walks the whole queue

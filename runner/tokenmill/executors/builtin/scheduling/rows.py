@@ -34,6 +34,8 @@ class Sequence:
 @dataclass(eq=False)
 class Row:
     request: Request
+    is_cramped: bool = False
+    """Its `max_tokens` was lowered to what the KV cache holds, so an answer that reaches it is not whole."""
     sequences: list[Sequence] = field(default_factory=list)
     finished: list[Sequence] = field(default_factory=list)
     prompt_scores: NDArray[np.float32] | None = None
