@@ -182,6 +182,11 @@ def test_json_values_of_mixed_type_are_kept_and_judged_row_by_row(tmp_path, tiny
     assert [row["meta"] and json.loads(row["meta"]) for row in read_input(path)] == metas
 
 
+def test_json_booleans_among_floats_stay_booleans(tmp_path):
+    path = write(tmp_path / "a.jsonl", lines({"input_ids": [5], "score": 0.5}, {"input_ids": [6], "score": True}))
+    assert [row["score"] for row in read_input(path)] == ["0.5", "true"]
+
+
 def test_tensorrt_llms_ragged_csv(tmp_path, tiny_model):
     assert prompts_of(write(tmp_path / "a.csv", "5, 6, 7\n8,\r\n\n9, 10"), tiny_model) == [[5, 6, 7], [8], [9, 10]]
     np.savetxt(tmp_path / "b.csv", IDS, delimiter=",")

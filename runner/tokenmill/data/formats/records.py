@@ -58,6 +58,8 @@ class RecordReader:
             kind = pa.array(values).type
         except (pa.ArrowException, OverflowError, UnicodeError):
             return json_field(name)
+        if pa.types.is_floating(kind) and bool in map(type, values):
+            return json_field(name)  # Arrow would turn true into 1.0
         may_be_numbers = self._is_table and pa.types.is_string(kind) and name not in self._prompt_names
         if may_be_numbers and all(map(WHOLE_NUMBER.fullmatch, filter(None, values))):
             kind = pa.int64()
