@@ -29,7 +29,7 @@ class TokenStream:
     ) -> None:
         self._row, self._sample, self._tokenizer = row, sample, tokenizer
         self._stop_strings = sampling.stop
-        self._stop_ids = {*sampling.stop_ids, *(() if sampling.ignore_eos else eos_ids)}
+        self._stop_ids = set(sampling.ending_ids(eos_ids))
         self._ids_in_doubt = max(map(len, sampling.stop_sequences), default=0)
         self._chars_in_doubt = max(map(len, sampling.stop), default=0)
         self._decoder = DecodeStream(skip_special_tokens=False)

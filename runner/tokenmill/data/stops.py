@@ -15,8 +15,7 @@ def stop_token_counts(ids: Ragged, lines: Ints, sampling: Sampling, eos_ids: tup
     counts = np.zeros(len(lines), np.int64)
     ends = ids.offsets[lines + 1]
     lengths = ends - ids.offsets[lines]
-    single = [*sampling.stop_ids, *(() if sampling.ignore_eos else eos_ids)]
-    counts[lengths > 0] = np.isin(ids.values[ends[lengths > 0] - 1], single)
+    counts[lengths > 0] = np.isin(ids.values[ends[lengths > 0] - 1], sampling.ending_ids(eos_ids))
     for sequence in sorted(sampling.stop_sequences, key=len):
         long_enough = np.flatnonzero(lengths >= len(sequence))
         tails = ids.values[ends[long_enough, None] + np.arange(-len(sequence), 0)]

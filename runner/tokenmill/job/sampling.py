@@ -120,6 +120,10 @@ class Sampling(Section):
     def is_constrained(self) -> bool:
         return any(self.uses(option) for option in ("json_schema", "regex", "choices"))
 
+    def ending_ids(self, eos_ids: tuple[int, ...]) -> tuple[int, ...]:
+        """The single tokens that end an answer, given the model's EOS ids."""
+        return self.stop_ids if self.ignore_eos else eos_ids + self.stop_ids
+
     def uses(self, option: str) -> bool:
         """Whether any row may have this option at other than its default."""
         return option in self.columns or getattr(self, option) != Sampling.model_fields[option].default

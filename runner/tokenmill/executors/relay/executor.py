@@ -86,8 +86,8 @@ class RelayExecutor:
 
     def submit(self, requests: pa.RecordBatch) -> None:
         for request in unpack_requests(requests, self._setup.sampling):
-            eos_ids = () if request.sampling.ignore_eos else self._setup.model.eos_ids
-            row = self._rows[request.row] = _Row(request, tuple(dict.fromkeys(eos_ids + request.sampling.stop_ids)))
+            ending_ids = request.sampling.ending_ids(self._setup.model.eos_ids)
+            row = self._rows[request.row] = _Row(request, tuple(dict.fromkeys(ending_ids)))
             if faults := values_out_of_range(request.sampling):
                 self._fail(row, "bad_option", "; ".join(f"{option}: {reason}" for option, reason in faults.items()))
                 continue

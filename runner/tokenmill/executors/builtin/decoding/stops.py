@@ -33,8 +33,7 @@ class Stops:
             ]
 
     def stop_ids(self, sampling: Sampling) -> list[int]:
-        ids = sampling.stop_ids if sampling.ignore_eos else self._model.eos_ids + sampling.stop_ids
-        return [token for token in ids if token < len(self.may_stop)]
+        return [token for token in sampling.ending_ids(self._model.eos_ids) if token < len(self.may_stop)]
 
     def ends(self, sampling: Sampling, tokens: Ints) -> bool:
         """Whether the last of an answer's tokens completes a stop."""
