@@ -29,7 +29,7 @@ def engine_command(place: Place, blueprint: Blueprint, argv: Sequence[str], scra
     one_host = len(place.nodes) == 1
     defaults = {
         "OMP_NUM_THREADS": str(place.threads),  # under any launcher, torch would take one thread
-        "GOMP_SPINCOUNT": "2000",  # by default idle threads spin so long that one busy core slows torch a hundredfold
+        "GOMP_SPINCOUNT": "2000",  # by default idle threads spin so long that one busy core makes torch crawl
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the numbering of NVML, Slurm and nvidia-smi
         **_triton_cache(scratch),
     }
