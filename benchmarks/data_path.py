@@ -16,16 +16,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.data.arrays import take_rows
-from tokenmill.data.dataset import open_dataset
-from tokenmill.data.feed import planned_windows
-from tokenmill.data.prepare import Preparer
-from tokenmill.data.results import Finisher
+from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.batches import completion_schema
 from tokenmill.executors.protocol import Limits
+from tokenmill.inputs.arrays import take_rows
+from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
-from tokenmill.model.files import locate_model
-from tokenmill.model.tokenizer import load_tokenizer
+from tokenmill.rows.feed import planned_windows
+from tokenmill.rows.finish import Finisher
+from tokenmill.rows.prepare import Preparer
 
 MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 CHUNK_ROWS, FINISHED_ROWS = 1024, 32768

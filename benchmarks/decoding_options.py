@@ -16,12 +16,12 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
+from tokenmill.checkpoint.files import locate_model
 from tokenmill.executors import builtin
 from tokenmill.executors.batches import REQUESTS
 from tokenmill.executors.protocol import Setup
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
-from tokenmill.model.files import locate_model
 
 LONG_TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 4000}}, "required": ["text"]}
 OPTIONS = {

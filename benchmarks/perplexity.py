@@ -13,13 +13,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors import builtin
 from tokenmill.executors.batches import REQUESTS
 from tokenmill.executors.protocol import Setup
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
-from tokenmill.model.files import locate_model
-from tokenmill.model.tokenizer import load_tokenizer
 
 PRECISIONS = {
     "float32": {"dtype": "float32"},

@@ -17,11 +17,11 @@ import psutil
 import pyarrow as pa
 
 from support.jobs import TOKENMILL, environment, read_stats, write_bare_model, write_job
-from tokenmill.data.dataset import open_dataset
-from tokenmill.data.results import result_schema
 from tokenmill.executors.backends import make_setup
 from tokenmill.executors.batches import completion_schema
+from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
+from tokenmill.rows.finish import result_schema
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.fingerprint import job_fingerprint
 from tokenmill.store.writer import PartWriter

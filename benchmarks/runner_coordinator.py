@@ -18,14 +18,14 @@ from runner import TOKENS, VOCAB_SIZE, write_input
 
 from support.jobs import write_bare_model, write_job
 from tokenmill.cluster.mpi import join_world
-from tokenmill.cluster.placement import Seat
+from tokenmill.cluster.placement import RankHost
 from tokenmill.job.load import load_job
-from tokenmill.loop.coordinator import Coordinator
-from tokenmill.loop.display import Display
-from tokenmill.loop.messages import Assignment, Chunk, Farewell, Interrupted, Report, Spent, Stop
-from tokenmill.loop.options import RunOptions
-from tokenmill.loop.overseer import Overseer
-from tokenmill.loop.post import Post
+from tokenmill.runtime.coordinator.coordinator import Coordinator
+from tokenmill.runtime.display import Display
+from tokenmill.runtime.mailbox import MpiMailbox
+from tokenmill.runtime.messages import Assignment, Chunk, Interrupted, NoMoreRows, Report, Stop, Stopped
+from tokenmill.runtime.options import RunOptions
+from tokenmill.runtime.overseer import Overseer
 
 GPU_ROWS_PER_SECOND = 30_000 / TOKENS  # an 8B model in FP8 on an H100, at 128 tokens in and 128 out
 GPU_CHUNK_ROWS = 2048
@@ -44,22 +44,22 @@ class Nobody(Overseer):
         return 0
 
 
-def play_replicas(post, chunk_rows):
+def play_replicas(mailbox, chunk_rows):
     num_chunks = Counter()
     while True:
-        for _, (replica, order) in post.exchange():
+        for _, (replica, order) in mailbox.exchange():
             if isinstance(order, Assignment | Chunk):
                 num_chunks[replica] += isinstance(order, Chunk)
-                post.send(0, (replica, Report("running", num_chunks[replica], wanted_sequences=chunk_rows)))
-            elif isinstance(order, Spent):
-                post.send(0, (replica, Interrupted()))
+                mailbox.send(0, (replica, Report("running", num_chunks[replica], wanted_sequences=chunk_rows)))
+            elif isinstance(order, NoMoreRows):
+                mailbox.send(0, (replica, Interrupted()))
             elif isinstance(order, Stop):
-                post.send(0, (replica, Farewell()))
+                mailbox.send(0, (replica, Stopped()))
             elif order is None:
                 return
 
 
-def coordinate(post, folder, num_rows, num_replicas):
+def coordinate(mailbox, folder, num_rows, num_replicas):
     """Seconds of CPU and of wall time from the first assignment to the last chunk, and the messages in them."""
     job = write_job(folder, sampling={"max_tokens": TOKENS})
     write_bare_model(folder / "model", VOCAB_SIZE)
@@ -69,30 +69,30 @@ def coordinate(post, folder, num_rows, num_replicas):
     def send(replica, order):
         if type(order) not in marks:
             marks[type(order)] = time.process_time(), time.perf_counter()
-        post.send(1, (replica, order))
+        mailbox.send(1, (replica, order))
 
-    seats = [Seat(f"node{number // 8}") for number in range(num_replicas)]
-    coordinator = Coordinator(load_job(job), RunOptions(), seats, Nobody(time.time()), Display(quiet=True), send)
+    hosts = [RankHost(f"node{number // 8}") for number in range(num_replicas)]
+    coordinator = Coordinator(load_job(job), RunOptions(), hosts, Nobody(time.time()), Display(quiet=True), send)
     thread = threading.Thread(target=coordinator.run)
     thread.start()
     while thread.is_alive():
-        for _, mail in post.exchange():
-            coordinator.lookout.inbox.put(mail)
-    post.send(1, (0, None))
-    post.exchange()
-    cpu_seconds, wall_seconds = (end - start for start, end in zip(marks[Assignment], marks[Spent], strict=True))
-    return cpu_seconds, wall_seconds, 2 * sum(member.num_chunks for member in coordinator.crew.members)
+        for _, mail in mailbox.exchange():
+            coordinator.event_loop.inbox.put(mail)
+    mailbox.send(1, (0, None))
+    mailbox.exchange()
+    cpu_seconds, wall_seconds = (end - start for start, end in zip(marks[Assignment], marks[NoMoreRows], strict=True))
+    return cpu_seconds, wall_seconds, 2 * sum(member.num_chunks for member in coordinator.rank_table.members)
 
 
 def main():
     comm = join_world()
-    post, cpu_per_gpu = Post(comm), 0
+    mailbox, cpu_per_gpu = MpiMailbox(comm), 0
     for num_rows, num_replicas, chunk_rows in ((3_000_000, 8, GPU_CHUNK_ROWS), (50_000, 1024, 1)):
         if comm.rank:
-            play_replicas(post, chunk_rows)
+            play_replicas(mailbox, chunk_rows)
             continue
         with tempfile.TemporaryDirectory() as folder:
-            cpu_seconds, wall_seconds, num_messages = coordinate(post, Path(folder), num_rows, num_replicas)
+            cpu_seconds, wall_seconds, num_messages = coordinate(mailbox, Path(folder), num_rows, num_replicas)
         count, unit, need = (
             (num_rows, "rows", GPU_ROWS_PER_SECOND)
             if chunk_rows > 1

@@ -27,13 +27,13 @@ install() {
 
 # The namespace has no name. It lasts as long as a sleeping process, whose id and namespace DIR records.
 is_up() {
-    [[ -f $dir/namespace ]] && read -r keeper namespace <"$dir/namespace" &&
-        [[ $(readlink "/proc/$keeper/ns/net") == "$namespace" ]]
+    [[ -f $dir/namespace ]] && read -r reaper namespace <"$dir/namespace" &&
+        [[ $(readlink "/proc/$reaper/ns/net") == "$namespace" ]]
 }
 
 require_up() {
     is_up || { echo "no cluster is up in $dir" >&2; exit 1; }
-    enter=(nsenter --target "$keeper" --net)
+    enter=(nsenter --target "$reaper" --net)
     export SLURM_CONF=$dir/slurm.conf
     # What a site would set for Open MPI between nodes that are joined by loopback.
     export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo
@@ -93,9 +93,9 @@ up() {
     configure "$nodes"
 
     unshare --net setsid sleep infinity </dev/null &>/dev/null &
-    keeper=$!
-    while [[ $(readlink "/proc/$keeper/ns/net") == "$(readlink /proc/$$/ns/net)" ]]; do sleep 0.01; done
-    echo "$keeper $(readlink "/proc/$keeper/ns/net")" >"$dir/namespace"
+    reaper=$!
+    while [[ $(readlink "/proc/$reaper/ns/net") == "$(readlink /proc/$$/ns/net)" ]]; do sleep 0.01; done
+    echo "$reaper $(readlink "/proc/$reaper/ns/net")" >"$dir/namespace"
     require_up
     trap 'tail "$dir"/*.log >&2; down' EXIT
     daemon ip link set lo up
@@ -127,12 +127,12 @@ members() {
 down() {
     is_up || return 0
     local pids
-    # The keeper goes last: until then, no new namespace can be given the same number.
-    while pids=$(members | grep -vx "$keeper"); do
+    # The reaper goes last: until then, no new namespace can be given the same number.
+    while pids=$(members | grep -vx "$reaper"); do
         xargs kill -KILL <<<"$pids" 2>/dev/null || true
         sleep 0.05
     done
-    kill -KILL "$keeper"
+    kill -KILL "$reaper"
     rm "$dir/namespace"
 }
 

@@ -18,7 +18,7 @@ from support.executors import answer, read_traces
 from support.jobs import ECHO, UNUSED_ID, environment, random_prompts, write_bare_model, write_job
 from support.models import SMOLLM, TINY_EOS_ID, TINY_VOCAB_SIZE
 from tokenmill.launch.supervisor import supervise
-from tokenmill.loop.options import RunOptions, Warmup
+from tokenmill.runtime.options import RunOptions, Warmup
 
 PAGE = Path(__file__).parents[2] / "docs" / "python-api.md"
 

@@ -11,8 +11,8 @@ import pytest
 from support.executors import read_traces
 from support.jobs import ECHO, random_prompts, tokenmill, write_job
 from support.slurm import open_mpi  # noqa: F401
-from tokenmill.data.dataset import open_dataset
 from tokenmill.errors import InvalidJob
+from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.tools.bench.report import benchmark
 from tokenmill.tools.bench.workload import Shape, make_workload, sample_rows

@@ -2,11 +2,11 @@ import math
 import random
 
 from support.jobs import write_job
-from tokenmill.cluster.placement import Seat
+from tokenmill.cluster.placement import RankHost
 from tokenmill.executors.protocol import Blueprint, Limits
 from tokenmill.job.load import load_job
-from tokenmill.loop.options import RunOptions
-from tokenmill.loop.preflight import preflight
+from tokenmill.runtime.options import RunOptions
+from tokenmill.runtime.preflight import preflight
 from tokenmill.tools.bench.workload import change
 from tokenmill.tools.tune.grid import default_grid
 from tokenmill.tools.tune.search import Search, Trial
@@ -67,7 +67,7 @@ def test_a_trial_is_hopeless_only_beside_one_that_ran():
 
 
 def fingerprint(job):
-    return preflight(job, RunOptions(), [Seat("here")]).fingerprint
+    return preflight(job, RunOptions(), [RankHost("here")]).fingerprint
 
 
 def test_default_grids_change_no_result(tmp_path):

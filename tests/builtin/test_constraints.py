@@ -8,7 +8,7 @@ import pytest
 
 from support.builtin import complete, make_setup, random_prompts
 from support.models import TINY_EOS_ID, TINY_VOCAB_SIZE, save_tiny_model
-from tokenmill.model.tokenizer import load_tokenizer
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 
 SCHEMA = {
     "type": "object",

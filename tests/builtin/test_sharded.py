@@ -12,8 +12,8 @@ from support.builtin import answers, complete, drain, make_requests, make_setup,
 from support.jobs import environment, wait_until
 from support.models import save_tiny_model
 from tokenmill.cluster.placement import Seat, place_replicas
-from tokenmill.engine.client import EngineFailure
-from tokenmill.engine.local import LocalEngine
+from tokenmill.engine_process.client import EngineFailure
+from tokenmill.engine_process.local import LocalEngine
 from tokenmill.executors import builtin
 
 VOCAB_SIZE = 387  # neither 2 nor 4 divides it
@@ -51,7 +51,9 @@ def start(tmp_path, monkeypatch):
         (place,) = place_replicas([Seat.here("cpu")], blueprint.world_size, replicas=1).places
         with LocalEngine(setup, blueprint, place, tmp_path / "engine.log") as sharded:
             processes.extend(set(psutil.Process().children(recursive=True)) - before)
-            ranks = [process for process in processes if process.cmdline()[1:3] == ["-m", "tokenmill.engine.process"]]
+            ranks = [
+                process for process in processes if process.cmdline()[1:3] == ["-m", "tokenmill.engine_process.server"]
+            ]
             assert len(ranks) == setup.engine.tensor_parallel
             shared_files.update(area.path for rank in ranks for area in rank.memory_maps() if "/dev/shm/" in area.path)
             yield sharded, ranks

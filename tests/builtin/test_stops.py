@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from support.builtin import answers, complete, make_setup, random_prompts
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.builtin.decoding.stops import Stops
-from tokenmill.model.tokenizer import load_tokenizer
 
 PROMPTS = random_prompts(1)
 ENDLESS = {"max_tokens": 60, "ignore_eos": True}

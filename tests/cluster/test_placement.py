@@ -4,21 +4,21 @@ import pytest
 
 from tokenmill.cluster import gpus
 from tokenmill.cluster.gpus import Gpu, has_gpu, select_gpus, visible_gpus
-from tokenmill.cluster.placement import Seat, count_ranks, place_replicas
+from tokenmill.cluster.placement import RankHost, count_ranks, place_replicas
 from tokenmill.errors import InvalidJob
 
 UUIDS = ["GPU-aa10", "GPU-aa21", "GPU-bb32", "GPU-cc43"]
 
 
-def seat(selection, node="a", uuids=UUIDS):
-    return Seat(node, select_gpus(selection, uuids))
+def host(selection, node="a", uuids=UUIDS):
+    return RankHost(node, select_gpus(selection, uuids))
 
 
-def layout(seats, world_size=1, replicas="auto"):
+def layout(hosts, world_size=1, replicas="auto"):
     """For each rank, the names of its engine's GPUs on each node."""
     return [
         place and {node: ",".join(gpu.name for gpu in gpus) for node, gpus in place.gpus_by_node.items()}
-        for place in place_replicas(seats, world_size, replicas).places
+        for place in place_replicas(hosts, world_size, replicas).places
     ]
 
 
@@ -47,13 +47,13 @@ def test_without_a_driver_gpus_are_divided_but_not_used(monkeypatch):
     assert visible_gpus() == (Gpu("0"), Gpu("1"))
     assert visible_gpus("cpu") == ()
     assert not has_gpu()
-    assert "no NVIDIA driver" in place_replicas([Seat.here("auto")], 1, "auto").notes[-1]
+    assert "no NVIDIA driver" in place_replicas([RankHost.here("auto")], 1, "auto").notes[-1]
     with pytest.raises(InvalidJob, match="no GPU is visible"):
         visible_gpus("cuda")
 
 
 def test_mig_slices_of_one_gpu_are_divided():
-    assert layout([seat("MIG-a1,MIG-b2")] * 2) == [{"a": "MIG-a1"}, {"a": "MIG-b2"}]
+    assert layout([host("MIG-a1,MIG-b2")] * 2) == [{"a": "MIG-a1"}, {"a": "MIG-b2"}]
 
 
 @pytest.mark.gpu
@@ -66,39 +66,39 @@ def test_nvml_finds_the_gpus_that_cuda_finds():
 
 
 def test_ranks_that_see_everything_divide_it():
-    assert layout([seat(None)] * 2, world_size=2) == [{"a": "0,1"}, {"a": "2,3"}]
+    assert layout([host(None)] * 2, world_size=2) == [{"a": "0,1"}, {"a": "2,3"}]
 
 
 def test_ranks_that_see_a_subset_keep_to_it():
-    assert layout([seat("3,1")] * 3) == [{"a": "3"}, {"a": "1"}, None]
-    assert layout([seat("0,1"), seat("2,3")], world_size=2) == [{"a": "0,1"}, {"a": "2,3"}]
+    assert layout([host("3,1")] * 3) == [{"a": "3"}, {"a": "1"}, None]
+    assert layout([host("0,1"), host("2,3")], world_size=2) == [{"a": "0,1"}, {"a": "2,3"}]
 
 
 def test_under_cgroups_every_rank_calls_its_own_gpu_0():
-    assert layout([seat("0", uuids=[uuid]) for uuid in UUIDS]) == [{"a": "0"}] * 4
+    assert layout([host("0", uuids=[uuid]) for uuid in UUIDS]) == [{"a": "0"}] * 4
 
 
 def test_one_gpu_under_two_names_is_used_once():
-    assert layout([seat("0"), seat("GPU-aa10")]) == [{"a": "0"}, None]
+    assert layout([host("0"), host("GPU-aa10")]) == [{"a": "0"}, None]
 
 
 def test_a_node_whose_driver_is_down_stands_aside():
-    assert layout([seat("0", "a", uuids=None), seat("0", "b")]) == [None, {"b": "0"}]
+    assert layout([host("0", "a", uuids=None), host("0", "b")]) == [None, {"b": "0"}]
 
 
 def test_unused_gpus_and_surplus_ranks_are_reported():
-    notes = place_replicas([seat(None)] * 2, 3, "auto").notes
+    notes = place_replicas([host(None)] * 2, 3, "auto").notes
     assert [note.split(" ", 4)[:4] for note in notes] == [["1", "of", "4", "GPUs"], ["1", "of", "2", "ranks"]]
-    assert place_replicas([seat(None)] * 4, 1, "auto").notes == ()
-    assert "can run only 2" in place_replicas([seat(None)] * 2, 1, 4).notes[0]
+    assert place_replicas([host(None)] * 4, 1, "auto").notes == ()
+    assert "can run only 2" in place_replicas([host(None)] * 2, 1, 4).notes[0]
 
 
 def test_fewer_replicas_are_spread_over_the_nodes():
-    assert layout([seat(None, node) for node in "aabb"], replicas=2) == [{"a": "0"}, None, {"b": "0"}, None]
+    assert layout([host(None, node) for node in "aabb"], replicas=2) == [{"a": "0"}, None, {"b": "0"}, None]
 
 
 def test_an_engine_spans_as_few_nodes_as_divide_it():
-    assert layout([seat(None, node) for node in "aabcde"], world_size=6) == [
+    assert layout([host(None, node) for node in "aabcde"], world_size=6) == [
         {"a": "0,1,2", "b": "0,1,2"},
         None,
         None,
@@ -109,39 +109,39 @@ def test_an_engine_spans_as_few_nodes_as_divide_it():
 
 
 @pytest.mark.parametrize(
-    ("seats", "world_size", "replicas", "message"),
+    ("hosts", "world_size", "replicas", "message"),
     [
-        ([seat(str(index)) for index in range(4)], 2, "auto", "--gpus-per-task"),
-        ([seat(str(index), node) for node in "ab" for index in range(4)], 8, "auto", "--gpus-per-task"),
-        ([seat("0,1")], 4, "auto", "only 2 are visible"),
-        ([seat(None, "a"), seat(None, "b")], 7, "auto", "equally many"),
-        ([seat(None)] * 3, 2, 3, "needs 6 GPUs, but 4"),
+        ([host(str(index)) for index in range(4)], 2, "auto", "--gpus-per-task"),
+        ([host(str(index), node) for node in "ab" for index in range(4)], 8, "auto", "--gpus-per-task"),
+        ([host("0,1")], 4, "auto", "only 2 are visible"),
+        ([host(None, "a"), host(None, "b")], 7, "auto", "equally many"),
+        ([host(None)] * 3, 2, 3, "needs 6 GPUs, but 4"),
     ],
 )
-def test_what_does_not_fit_is_refused_with_the_remedy(seats, world_size, replicas, message):
+def test_what_does_not_fit_is_refused_with_the_remedy(hosts, world_size, replicas, message):
     with pytest.raises(InvalidJob, match=message):
-        place_replicas(seats, world_size, replicas)
+        place_replicas(hosts, world_size, replicas)
 
 
 def test_on_the_cpu_each_rank_is_a_replica_and_they_share_the_cores(monkeypatch):
     monkeypatch.setattr("tokenmill.cluster.cores._HARDWARE_THREADS_PER_CORE", 1)
-    here = Seat("a", (), frozenset(range(24)))
+    here = RankHost("a", (), frozenset(range(24)))
     assert [place.threads for place in place_replicas([here] * 3, 2, "auto").places] == [4, 4, 4]
-    assert [count_ranks(here, 2, "auto"), count_ranks(here, 2, 3), count_ranks(seat(None), 2, "auto")] == [1, 3, 2]
+    assert [count_ranks(here, 2, "auto"), count_ranks(here, 2, 3), count_ranks(host(None), 2, "auto")] == [1, 3, 2]
 
 
 def test_no_gpu_is_ever_shared_or_unseen():
     rng, num_placed = random.Random(0), 0
     for _ in range(1000):
         names = [rng.sample("0123", rng.randint(1, 4)) for _ in range(rng.randint(1, 8))]
-        seats = [seat(",".join(selection), rng.choice("abc")) for selection in names]
+        hosts = [host(",".join(selection), rng.choice("abc")) for selection in names]
         world_size = rng.choice([1, 2, 3, 4, 6, 8])
         try:
-            places = place_replicas(seats, world_size, rng.choice(["auto", 1, 2])).places
+            places = place_replicas(hosts, world_size, rng.choice(["auto", 1, 2])).places
         except InvalidJob:
             continue
         num_placed += 1
-        placed = [(place, own) for place, own in zip(places, seats, strict=True) if place]
+        placed = [(place, own) for place, own in zip(places, hosts, strict=True) if place]
         used = [(node, gpu.uuid) for place, _ in placed for node, held in place.gpus_by_node.items() for gpu in held]
         assert len(set(used)) == len(used) == len(placed) * world_size
         assert [place.replica for place, _ in placed] == list(range(len(placed)))

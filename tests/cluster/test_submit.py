@@ -10,10 +10,10 @@ import pytest
 from support.jobs import TOKENMILL, assert_echoed, environment, read_stats, tokenmill, write_job
 from support.models import SMOLLM
 from support.slurm import slurm, unavailable  # noqa: F401
-from tokenmill.cluster.batch_script import batch_script
 from tokenmill.errors import InvalidJob
 from tokenmill.job.load import load_job
-from tokenmill.tools.submit import prepare_submission
+from tokenmill.launch.slurm.script import batch_script
+from tokenmill.launch.slurm.submit import prepare_submission
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,14 +6,14 @@ import pytest
 from support.jobs import environment, write_bare_model
 from support.requests import inspect, setup_for
 from support.tensorrt import write_engine
+from tokenmill.checkpoint.files import locate_model
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import choose_backend, get_backend
 from tokenmill.executors.protocol import Limits
-from tokenmill.executors.refusals import refuse
-from tokenmill.executors.relay.upstream import Installation, find_installation
+from tokenmill.executors.tensorrt_llm.common.upstream import Installation, find_installation
+from tokenmill.executors.unsupported import refuse
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
-from tokenmill.model.files import locate_model
 
 
 def choice(model, has_gpu, sampling=(), **settings):

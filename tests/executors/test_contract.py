@@ -17,12 +17,12 @@ import pytest
 from support.models import SMOLLM
 from support.requests import generate, inspect, open_driver, setup_for
 from support.tensorrt import RELEASE_1_2, RELEASE_1_3
+from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.batches import completion_schema
-from tokenmill.executors.relay.upstream import find_installation
+from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
 from tokenmill.job.engine import Engine
-from tokenmill.model.files import locate_model
-from tokenmill.model.tokenizer import load_tokenizer
 
 REAL = find_installation()
 MARGIN = 0.3 if REAL else 2e-3  # in log-probability: bfloat16's rounding, or float32's

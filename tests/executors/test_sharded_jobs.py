@@ -162,7 +162,7 @@ def engine_processes(cluster, node):
     for line in listing.splitlines()[1:]:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(int(line.split()[0]))
-            found += [process] if process.cmdline()[1:3] == ["-m", "tokenmill.engine.process"] else []
+            found += [process] if process.cmdline()[1:3] == ["-m", "tokenmill.engine_process.server"] else []
     return found
 
 

@@ -13,7 +13,7 @@ from support.requests import generate, inspect, open_driver, setup_for
 from support.tensorrt import EAGLE, LOOKAHEAD, MEDUSA, RELEASE_1_3, USUAL_EAGLE, write_engine
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend
-from tokenmill.executors.relay.upstream import find_installation
+from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
 
 PROMPTS = random_prompts(6)
 ENDLESS = {"ignore_eos": True, "max_tokens": 20}
@@ -298,7 +298,7 @@ def test_a_call_that_upstream_aborts_runs_again(standin, tiny_model):
     setup = setup_for(tiny_model, ENDLESS, backend="trtllm")
     expected = answers(generate(setup, PROMPTS[:1]))
     with open_driver(setup) as driver:
-        driver.executor.runtime._llm._post(("cancel", 1))
+        driver.executor.runtime._llm._mailbox(("cancel", 1))
         assert answers(driver.run(PROMPTS[:1])) == expected
         assert driver.executor.stats().counters["retried_requests"] == 1
 

@@ -8,9 +8,9 @@ import pytest
 
 from support.jobs import read_rows, tokenmill
 from support.models import SMOLLM
+from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.job.load import load_job
-from tokenmill.model.files import locate_model
-from tokenmill.model.tokenizer import load_tokenizer
 
 JOBS = Path(__file__).parents[2] / "jobs"
 ENGINES = {path: load_job(path).engine for path in sorted(JOBS.glob("*.yaml"))}

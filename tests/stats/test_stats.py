@@ -12,8 +12,8 @@ from support import store
 from tokenmill.executors.batches import completion_schema
 from tokenmill.executors.protocol import ExecutorStats
 from tokenmill.job.sampling import Sampling
+from tokenmill.report.finish import finish_attempt
 from tokenmill.stats import recorder as recorder_module
-from tokenmill.stats.finish import finish_attempt
 from tokenmill.stats.recorder import ReplicaRecord, ReplicaRecorder
 from tokenmill.store.histogram import Histogram
 

@@ -9,11 +9,11 @@ import tokenizers
 
 from support import store
 from support.jobs import tokenmill
-from tokenmill.stats import wording
-from tokenmill.stats.findings import findings
-from tokenmill.stats.finish import finish_attempt, report_now
-from tokenmill.stats.status import format_status, read_status
-from tokenmill.stats.summary import summarize
+from tokenmill.report import format
+from tokenmill.report.findings import findings
+from tokenmill.report.finish import finish_attempt, report_now
+from tokenmill.report.status import format_status, read_status
+from tokenmill.report.summary import summarize
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.progress import Progress, ReplicaStatus
 
@@ -35,7 +35,7 @@ class Page(HTMLParser):
 
 
 def test_status_follows_a_job_from_the_queue_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenmill.stats.status.job_state", {"41": "PENDING"}.get)
+    monkeypatch.setattr("tokenmill.report.status.job_state", {"41": "PENDING"}.get)
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     out = OutputFolder(tmp_path)
     out.slurm.mkdir()
@@ -129,6 +129,6 @@ def test_each_finding_has_its_own_cause(tmp_path, change, expected):
 
 
 def test_figures_are_readable_at_their_boundaries():
-    assert list(map(wording.percent, (0, 1e-5, 0.025, 0.999, 1))) == ["0%", "under 0.1%", "2.5%", "over 99%", "100%"]
-    assert list(map(wording.duration, (None, 0.02, 0.9999, 119.7, 3599))) == ["-", "20 ms", "1 s", "2 min", "1 h"]
-    assert list(map(wording.size, (999, 1023, 999.7 * 1024, 5 << 40))) == ["999 B", "1.0 KiB", "1.0 MiB", "5.0 TiB"]
+    assert list(map(format.percent, (0, 1e-5, 0.025, 0.999, 1))) == ["0%", "under 0.1%", "2.5%", "over 99%", "100%"]
+    assert list(map(format.duration, (None, 0.02, 0.9999, 119.7, 3599))) == ["-", "20 ms", "1 s", "2 min", "1 h"]
+    assert list(map(format.size, (999, 1023, 999.7 * 1024, 5 << 40))) == ["999 B", "1.0 KiB", "1.0 MiB", "5.0 TiB"]

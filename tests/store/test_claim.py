@@ -10,7 +10,7 @@ import pytest
 
 from support import store
 from support.jobs import environment
-from tokenmill.stats.finish import finish_attempt
+from tokenmill.report.finish import finish_attempt
 from tokenmill.store import claim
 from tokenmill.store.claim import Claim, OutputBusy
 from tokenmill.store.folder import OutputFolder

@@ -9,11 +9,11 @@ import pytest
 
 from support import store
 from support.jobs import random_prompts, write_job
-from tokenmill.data.dataset import open_dataset
-from tokenmill.data.results import result_schema
 from tokenmill.executors.backends import make_setup
+from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
-from tokenmill.stats.finish import finish_attempt
+from tokenmill.report.finish import finish_attempt
+from tokenmill.rows.finish import result_schema
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.fingerprint import describe_changes, job_fingerprint
 from tokenmill.store.redact import redact

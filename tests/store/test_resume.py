@@ -10,7 +10,7 @@ import pytest
 
 from support import store
 from tokenmill.errors import InvalidJob, JobFailed
-from tokenmill.stats.finish import finish_attempt
+from tokenmill.report.finish import finish_attempt
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest, read_manifest, recorded_backend
@@ -158,7 +158,7 @@ def test_a_damaged_part_is_kept_aside_and_generated_again(tmp_path, harm):
 
 @pytest.mark.parametrize("look", [verify_output, lambda out: read_results(out.path).table()], ids=["verify", "read"])
 def test_rot_that_a_resume_would_not_see_is_mended_once_anyone_has_seen_it(tmp_path, monkeypatch, look):
-    monkeypatch.setattr(Manifest.survey, "__defaults__", (0,))  # as if every part were older than the newest 512 MiB
+    monkeypatch.setattr(Manifest.scan, "__defaults__", (0,))  # as if every part were older than the newest 512 MiB
     store.run(tmp_path, 50)
     part = OutputFolder(tmp_path).parts()[0]
     lost = rows_of(part)
@@ -177,9 +177,9 @@ def test_a_flip_of_any_byte_is_noticed_without_reading_untouched_parts(tmp_path)
     size = part.stat().st_size
     for position in {*range(0, size, 7), *range(size - 9, size)}:
         flip(part, position)
-        assert list(manifest.survey([part], check_bytes=0).faults) == [part], position
+        assert list(manifest.scan([part], check_bytes=0).faults) == [part], position
         flip(part, position)
-    assert manifest.survey([part], check_bytes=0).is_complete
+    assert manifest.scan([part], check_bytes=0).is_complete
 
 
 def test_a_part_restored_after_its_rows_ran_again_does_not_double_them(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 
 from support import store
 from support.jobs import environment
-from tokenmill.stats.finish import finish_attempt
+from tokenmill.report.finish import finish_attempt
 from tokenmill.store.results import read_results
 from tokenmill.store.staging import Fenced
 

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from support.models import TINY_VOCAB_SIZE
+from tokenmill.checkpoint.files import locate_model
 from tokenmill.executors import builtin
 from tokenmill.executors.batches import REQUESTS
 from tokenmill.executors.protocol import Setup
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
-from tokenmill.model.files import locate_model
 
 # In float32, an answer may leave transformers' only at a token where its two best logits are this close.
 ROUNDING_MARGIN = 1e-3

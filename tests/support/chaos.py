@@ -12,7 +12,7 @@ from support.jobs import finish
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.progress import read_progress
 
-VICTIMS = ("engine", "engine", "engine", "rank 0", "rank 1", "rank 2", "launcher", "keeper", "supervisor")
+VICTIMS = ("engine", "engine", "engine", "rank 0", "rank 1", "rank 2", "launcher", "reaper", "supervisor")
 
 
 class Chaos:

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from support import store
-from tokenmill.stats.finish import finish_attempt
+from tokenmill.report.finish import finish_attempt
 
 NUM_ROWS = 12
 NUM_SAMPLES = 2

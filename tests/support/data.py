@@ -4,15 +4,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from support.models import TINY_VOCAB_SIZE
-from tokenmill.data.arrays import take_rows
-from tokenmill.data.dataset import open_dataset
-from tokenmill.data.plan import plan
-from tokenmill.data.prepare import Preparer
-from tokenmill.data.results import Finisher
+from tokenmill.checkpoint.files import locate_model
 from tokenmill.executors.batches import completion_schema, pack_completions, unpack_requests
 from tokenmill.executors.protocol import Limits
+from tokenmill.inputs.arrays import take_rows
+from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
-from tokenmill.model.files import locate_model
+from tokenmill.rows.finish import Finisher
+from tokenmill.rows.plan import plan
+from tokenmill.rows.prepare import Preparer
 
 CONTEXT = 64
 LIMITS = Limits(TINY_VOCAB_SIZE, CONTEXT, CONTEXT, 8)

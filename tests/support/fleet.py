@@ -1,4 +1,4 @@
-"""A fleet of replicas on a virtual clock, fed by the real planner, `Handout` and `Appetite`."""
+"""A fleet of replicas on a virtual clock, fed by the real planner, `Dispatcher` and `Demand`."""
 
 import heapq
 from collections import deque
@@ -8,11 +8,11 @@ from itertools import count
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.data.layout import lay_out
-from tokenmill.data.plan import plan
+from tokenmill.inputs.layout import lay_out
 from tokenmill.job.load import load_job
-from tokenmill.loop.handout import Appetite, Handout
-from tokenmill.loop.replica import ASK_AGAIN_SECONDS
+from tokenmill.rows.plan import plan
+from tokenmill.runtime.dispatch import Demand, Dispatcher
+from tokenmill.runtime.replica.replica import ASK_AGAIN_SECONDS
 
 TOKENS_PER_SECOND = 50
 """Of one sequence on a normal replica."""
@@ -32,7 +32,7 @@ class _Replica:
     number: int
     speed: float
     free_slots: int
-    appetite: Appetite = field(default_factory=Appetite)
+    demand: Demand = field(default_factory=Demand)
     waiting: deque = field(default_factory=deque)
     held_cost: float = 0
     is_asking: bool = False
@@ -48,7 +48,7 @@ class Fleet:
         self.ideal_seconds = max(lengths.sum() / (slots * sum(speeds)), lengths.max() / speeds[0])
         self.times_run = np.zeros(len(lengths), np.int64)
         self.num_chunks = 0
-        self._handout = Handout(len(lengths))
+        self._dispatcher = Dispatcher(len(lengths))
         self._windows = _planned_windows(lengths if lengths_are_known else np.full_like(lengths, LONGEST), window_rows)
         self._events, self._ties = [], count()
         self._now = self._coordinator_free_at = self._last_finish = 0.0
@@ -56,7 +56,7 @@ class Fleet:
     def run(self):
         """The time at which the last row finishes."""
         for replica in self._replicas:
-            replica.appetite.note_started(0)
+            replica.demand.note_started(0)
             self._ask_if_hungry(replica)
         while self._events:
             self._now, _, action, *arguments = heapq.heappop(self._events)
@@ -67,21 +67,19 @@ class Fleet:
         heapq.heappush(self._events, (self._now + seconds, next(self._ties), action, *arguments))
 
     def _ask_if_hungry(self, replica):
-        if not replica.is_asking and (
-            wanted := replica.appetite.wanted_sequences(len(replica.waiting), self._slots, 1)
-        ):
+        if not replica.is_asking and (wanted := replica.demand.wanted_sequences(len(replica.waiting), self._slots, 1)):
             replica.is_asking = True
-            self._after(_TRAVEL_SECONDS, self._answer, replica, wanted, replica.appetite.load(replica.held_cost))
+            self._after(_TRAVEL_SECONDS, self._answer, replica, wanted, replica.demand.load(replica.held_cost))
 
     def _answer(self, replica, wanted, load):
-        handout = self._handout
-        if not handout.has_rows:
+        dispatcher = self._dispatcher
+        if not dispatcher.has_rows:
             if (window := next(self._windows, None)) is None:
                 return
             self._first_row, self._plan = window
-            handout.open_window(self._plan)
-        handout.note_load(replica.number, load)
-        if cut := handout.cut(replica.number, wanted, len(self._replicas)):
+            dispatcher.open_window(self._plan)
+        dispatcher.note_load(replica.number, load)
+        if cut := dispatcher.cut(replica.number, wanted, len(self._replicas)):
             self._coordinator_free_at = max(self._now, self._coordinator_free_at) + _CUT_SECONDS
             rows, costs = self._first_row + self._plan.order[cut.span], self._plan.cost[cut.span]
             self.times_run[rows] += 1
@@ -91,10 +89,10 @@ class Fleet:
                 self._coordinator_free_at - self._now + _TRAVEL_SECONDS, self._receive, replica, chunk, cut.reserve
             )
         else:
-            self._after(ASK_AGAIN_SECONDS, self._receive, replica, [], replica.appetite.reserve)
+            self._after(ASK_AGAIN_SECONDS, self._receive, replica, [], replica.demand.reserve)
 
     def _receive(self, replica, chunk, reserve):
-        replica.is_asking, replica.appetite.reserve = False, reserve
+        replica.is_asking, replica.demand.reserve = False, reserve
         replica.waiting += chunk
         replica.held_cost += sum(cost for _, cost in chunk)
         self._start_rows(replica)
@@ -103,7 +101,7 @@ class Fleet:
         self._last_finish = self._now
         replica.free_slots += 1
         replica.held_cost -= cost
-        replica.appetite.note_finished(1, cost, self._now)
+        replica.demand.note_finished(1, cost, self._now)
         self._start_rows(replica)
 
     def _start_rows(self, replica):

@@ -46,10 +46,10 @@ def _findings():
 
 def _start_engine(world, mode, world_size):
     from tokenmill.cluster.engine_command import engine_command
-    from tokenmill.cluster.placement import Seat, place_replicas
+    from tokenmill.cluster.placement import RankHost, place_replicas
     from tokenmill.executors.protocol import Blueprint, Limits
 
-    place = place_replicas(world.allgather(Seat.here("auto")), world_size, "auto").places[world.rank]
+    place = place_replicas(world.allgather(RankHost.here("auto")), world_size, "auto").places[world.rank]
     library = {LIBRARY_VARIABLE: OPEN_MPI_LIBRARY} if os.environ.get("ENGINE_NEEDS_OPEN_MPI") else {}
     blueprint = Blueprint(Limits(1, 1, 1, 1), world_size, mode, environment={"NOTE": 'it\'s "here"', **library})
     if place:

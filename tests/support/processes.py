@@ -12,7 +12,7 @@ import pytest
 
 from support.jobs import finish, start_tokenmill, wait_until
 
-_MODULES = {"tokenmill.engine.keeper": "keeper", "tokenmill.engine.process": "engine"}
+_MODULES = {"tokenmill.engine_process.reaper": "reaper", "tokenmill.engine_process.server": "engine"}
 
 
 class Watched:
@@ -30,7 +30,7 @@ class Watched:
         return finish(self.start(*arguments, **options), status)
 
     def processes(self):
-        """By role: supervisor, launcher, keeper, engine, or `rank 0` and so on. Oldest first."""
+        """By role: supervisor, launcher, reaper, engine, or `rank 0` and so on. Oldest first."""
         found = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):

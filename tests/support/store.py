@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.data.layout import lay_out
-from tokenmill.data.results import result_schema
+from tokenmill.inputs.layout import lay_out
 from tokenmill.job.spec import Job
-from tokenmill.stats.finish import finish_attempt
+from tokenmill.report.finish import finish_attempt
+from tokenmill.rows.finish import result_schema
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.writer import PartWriter

@@ -12,19 +12,19 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from tokenmill.api.tokens import Tokens, TokenStream
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.cluster.gpus import has_gpu
-from tokenmill.data.columns import json_field
-from tokenmill.data.layout import lay_out
-from tokenmill.data.prepare import Preparer
-from tokenmill.data.results import Finisher
-from tokenmill.engine.local import open_engine
+from tokenmill.engine_process.local import open_engine
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend, make_setup
 from tokenmill.executors.protocol import ExecutorStats, Limits
+from tokenmill.inputs.columns import json_field
+from tokenmill.inputs.layout import lay_out
 from tokenmill.job.load import load_job
 from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import Job
-from tokenmill.model.tokenizer import load_tokenizer
+from tokenmill.rows.finish import Finisher
+from tokenmill.rows.prepare import Preparer
 from tokenmill.store.results import Result
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]

@@ -12,7 +12,7 @@ from tokenmill.errors import InvalidJob
 from tokenmill.job.load import dump_job, load_job
 from tokenmill.job.spec import Job
 from tokenmill.launch.supervisor import supervise
-from tokenmill.loop.options import RunOptions
+from tokenmill.runtime.options import RunOptions
 
 
 def run(

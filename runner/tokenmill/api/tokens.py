@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tokenizers.decoders import DecodeStream
 
+from tokenmill.checkpoint.tokenizer import Tokenizer
 from tokenmill.job.sampling import Sampling
-from tokenmill.model.tokenizer import Tokenizer
 from tokenmill.store.results import Result
 
 

@@ -18,7 +18,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")] = False,
 ) -> None:
     """Write the results as one file, in input order."""
-    from tokenmill.stats.wording import counted, size
+    from tokenmill.report.format import counted, size
     from tokenmill.store.export import export_results
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the temporary files go

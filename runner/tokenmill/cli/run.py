@@ -23,7 +23,7 @@ def run(
     from tokenmill.job.load import load_job
     from tokenmill.launch.launched import join_launched_ranks
     from tokenmill.launch.supervisor import run_to_the_end
-    from tokenmill.loop.options import RunOptions
+    from tokenmill.runtime.options import RunOptions
 
     options = RunOptions(overwrite=overwrite, retry_errors=retry_errors, quiet=quiet)
     if under_launcher():

@@ -8,7 +8,7 @@ from tokenmill.cli.arguments import OutFolder
 
 def status(out: OutFolder, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show a job's rows, rate, ETA, errors, replicas and Slurm state."""
-    from tokenmill.stats.status import format_status, read_status
+    from tokenmill.report.status import format_status, read_status
     from tokenmill.store.folder import OutputFolder
 
     found = read_status(OutputFolder(out))

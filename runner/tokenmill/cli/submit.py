@@ -21,8 +21,8 @@ def submit(
 
     job = load_job(job_file, overrides or ())
 
-    from tokenmill.cluster.batch_script import batch_script
-    from tokenmill.tools.submit import prepare_submission, queue
+    from tokenmill.launch.slurm.script import batch_script
+    from tokenmill.launch.slurm.submit import prepare_submission, queue
 
     submission = prepare_submission(job, dry_run=dry_run, overwrite=overwrite, retry_errors=retry_errors)
     if dry_run:

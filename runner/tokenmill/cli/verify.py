@@ -6,21 +6,21 @@ _PROBLEMS_SHOWN = 20
 
 def verify(out: OutFolder) -> None:
     """Prove that every row and sample is there once, and that every part is whole."""
-    from tokenmill.stats.wording import counted
+    from tokenmill.report.format import counted
     from tokenmill.store.folder import OutputFolder
     from tokenmill.store.verify import verify_output
 
-    survey, problems = verify_output(OutputFolder(out))
+    scan, problems = verify_output(OutputFolder(out))
     if problems:
         lines = [f"{out} has {counted(len(problems), 'problem')}:"]
         lines += [f"  {problem}" for problem in problems[-_PROBLEMS_SHOWN:]]
-        if survey.faults:
+        if scan.faults:
             lines.append("Run the job again to replace the rows of the damaged parts.")
-        elif not survey.is_complete:
+        elif not scan.is_complete:
             lines.append("Run the job again to get the rest.")
         raise JobFailed("\n".join(lines))
-    tally = survey.tally
+    tally = scan.tally
     print(
         f"Verified: {counted(tally.rows, 'row')} and {counted(tally.samples, 'sample')}, each once, "
-        f"in {counted(len(survey.sound), 'part')}; {counted(tally.error_rows, 'error row')}."
+        f"in {counted(len(scan.sound), 'part')}; {counted(tally.error_rows, 'error row')}."
     )

@@ -1,4 +1,4 @@
-"""Which ranks run a replica, and on which nodes and GPUs. Apart from `Seat.here`, all of it is pure."""
+"""Which ranks run a replica, and on which nodes and GPUs. Apart from `RankHost.here`, all of it is pure."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ _Claim = tuple[int, dict[str, tuple[Gpu, ...]]]  # a rank, and its engine's GPUs
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankHost:
     """Where one rank runs, and what it can see from there."""
 
     node: str
@@ -25,7 +25,7 @@ class Seat:
     cpus: frozenset[int] = frozenset({0})
 
     @classmethod
-    def here(cls, device: str) -> "Seat":
+    def here(cls, device: str) -> "RankHost":
         # Open MPI's and Hydra's daemons are tasks of srun too, so their ranks inherit the right name.
         return cls(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), visible_gpus(device), usable_cpus())
 
@@ -63,98 +63,98 @@ class Placement:
     """What the user should know, such as GPUs left unused."""
 
 
-def count_ranks(seat: Seat, world_size: int, replicas: Replicas) -> int:
+def count_ranks(host: RankHost, world_size: int, replicas: Replicas) -> int:
     """How many ranks to start on each node like this one, with no launcher to say."""
     if replicas != "auto":
         return replicas
-    return max(1, len(seat.gpus) // world_size)
+    return max(1, len(host.gpus) // world_size)
 
 
-def place_replicas(seats: Sequence[Seat], world_size: int, replicas: Replicas) -> Placement:
+def place_replicas(hosts: Sequence[RankHost], world_size: int, replicas: Replicas) -> Placement:
     """Give each replica `world_size` GPUs of its own. Without GPUs, every rank can run a replica."""
-    has_driver = any(gpu.uuid for seat in seats for gpu in seat.gpus)
+    has_driver = any(gpu.uuid for host in hosts for gpu in host.gpus)
     if has_driver:
         # A node whose driver is down would fall back to its CPU, and put results of another precision among the rest.
-        seats = [replace(seat, gpus=tuple(gpu for gpu in seat.gpus if gpu.uuid)) for seat in seats]
-    gpus_of_node: dict[str, set[str]] = {seat.node: set() for seat in seats}
-    for seat in seats:
-        gpus_of_node[seat.node].update(gpu.identity for gpu in seat.gpus)
+        hosts = [replace(host, gpus=tuple(gpu for gpu in host.gpus if gpu.uuid)) for host in hosts]
+    gpus_of_node: dict[str, set[str]] = {host.node: set() for host in hosts}
+    for host in hosts:
+        gpus_of_node[host.node].update(gpu.identity for gpu in host.gpus)
     num_gpus = sum(map(len, gpus_of_node.values()))
 
     if not num_gpus:
-        claims: list[_Claim] = [(rank, {seat.node: ()}) for rank, seat in enumerate(seats)]
+        claims: list[_Claim] = [(rank, {host.node: ()}) for rank, host in enumerate(hosts)]
     elif max(map(len, gpus_of_node.values())) >= world_size:
-        claims = _within_nodes(seats, world_size)
+        claims = _within_nodes(hosts, world_size)
     else:
-        claims = _across_nodes(seats, world_size)
+        claims = _across_nodes(hosts, world_size)
     if not claims:
-        raise _no_room(seats, world_size, num_gpus)
+        raise _no_room(hosts, world_size, num_gpus)
     if replicas != "auto" and num_gpus and replicas * world_size > num_gpus:
         raise InvalidJob(
             f"replicas: {replicas} with {world_size} GPU(s) each needs {replicas * world_size} GPUs, but {num_gpus} "
             f"are visible: lower it, or leave it at auto"
         )
     if replicas != "auto":
-        claims = _spread(claims, seats)[:replicas]
+        claims = _spread(claims, hosts)[:replicas]
     claims.sort(key=lambda claim: claim[0])
 
-    places: list[Place | None] = [None] * len(seats)
-    for replica, ((rank, gpus), threads) in enumerate(zip(claims, _threads(claims, seats, world_size), strict=True)):
+    places: list[Place | None] = [None] * len(hosts)
+    for replica, ((rank, gpus), threads) in enumerate(zip(claims, _threads(claims, hosts, world_size), strict=True)):
         places[rank] = Place(replica, gpus, threads)
-    notes = list(_notes(len(claims), len(seats), world_size, num_gpus, replicas))
+    notes = list(_notes(len(claims), len(hosts), world_size, num_gpus, replicas))
     if num_gpus and not has_driver:
         notes.append("CUDA_VISIBLE_DEVICES names GPUs, but no NVIDIA driver answers: the engines will find no GPU")
     return Placement(tuple(places), tuple(notes))
 
 
-def _within_nodes(seats: Sequence[Seat], world_size: int) -> list[_Claim]:
+def _within_nodes(hosts: Sequence[RankHost], world_size: int) -> list[_Claim]:
     """Ranks that see the least choose first, so that those that see everything take what is left."""
     taken: set[tuple[str, str]] = set()
     claims: list[_Claim] = []
-    for rank, seat in sorted(enumerate(seats), key=lambda item: len(item[1].gpus)):
-        free = [gpu for gpu in seat.gpus if (seat.node, gpu.identity) not in taken][:world_size]
+    for rank, host in sorted(enumerate(hosts), key=lambda item: len(item[1].gpus)):
+        free = [gpu for gpu in host.gpus if (host.node, gpu.identity) not in taken][:world_size]
         if len(free) == world_size:
-            taken.update((seat.node, gpu.identity) for gpu in free)
-            claims.append((rank, {seat.node: tuple(free)}))
+            taken.update((host.node, gpu.identity) for gpu in free)
+            claims.append((rank, {host.node: tuple(free)}))
     return sorted(claims, key=lambda claim: claim[0])
 
 
-def _across_nodes(seats: Sequence[Seat], world_size: int) -> list[_Claim]:
+def _across_nodes(hosts: Sequence[RankHost], world_size: int) -> list[_Claim]:
     """Groups of as few nodes as divide the engine evenly. Each group's first rank starts the engine."""
     first_ranks: dict[str, int] = {}
-    for rank, seat in enumerate(seats):
-        first_ranks.setdefault(seat.node, rank)
+    for rank, host in enumerate(hosts):
+        first_ranks.setdefault(host.node, rank)
     for num_nodes in range(2, min(world_size, len(first_ranks)) + 1):
         share, remainder = divmod(world_size, num_nodes)
-        able = [rank for rank in first_ranks.values() if len(seats[rank].gpus) >= share]
+        able = [rank for rank in first_ranks.values() if len(hosts[rank].gpus) >= share]
         if not remainder and len(able) >= num_nodes:
             groups = [able[start : start + num_nodes] for start in range(0, len(able) - num_nodes + 1, num_nodes)]
-            return [(group[0], {seats[rank].node: seats[rank].gpus[:share] for rank in group}) for group in groups]
+            return [(group[0], {hosts[rank].node: hosts[rank].gpus[:share] for rank in group}) for group in groups]
     return []
 
 
-def _spread(claims: Sequence[_Claim], seats: Sequence[Seat]) -> list[_Claim]:
+def _spread(claims: Sequence[_Claim], hosts: Sequence[RankHost]) -> list[_Claim]:
     """One claim of each node in turn."""
     by_node: dict[str, list[_Claim]] = {}
     for claim in claims:
-        by_node.setdefault(seats[claim[0]].node, []).append(claim)
+        by_node.setdefault(hosts[claim[0]].node, []).append(claim)
     return [claim for claim in chain.from_iterable(zip_longest(*by_node.values())) if claim]
 
 
-def _threads(claims: Sequence[_Claim], seats: Sequence[Seat], world_size: int) -> Iterable[int]:
+def _threads(claims: Sequence[_Claim], hosts: Sequence[RankHost], world_size: int) -> Iterable[int]:
     """Engine processes whose ranks have the same CPUs divide them."""
-    sharers = Counter((seats[rank].node, seats[rank].cpus) for rank, _ in claims)
+    sharers = Counter((hosts[rank].node, hosts[rank].cpus) for rank, _ in claims)
     for rank, gpus in claims:
-        seat = seats[rank]
-        yield max(1, count_cores(seat.cpus) * len(gpus) // (sharers[seat.node, seat.cpus] * world_size))
+        host = hosts[rank]
+        yield max(1, count_cores(host.cpus) * len(gpus) // (sharers[host.node, host.cpus] * world_size))
 
 
-def _no_room(seats: Sequence[Seat], world_size: int, num_gpus: int) -> InvalidJob:
-    most_seen = max(len(seat.gpus) for seat in seats)
+def _no_room(hosts: Sequence[RankHost], world_size: int, num_gpus: int) -> InvalidJob:
+    most_seen = max(len(host.gpus) for host in hosts)
     problem = f"the engine needs {world_size} GPUs"
     if num_gpus < world_size:
         return InvalidJob(f"{problem}, but only {num_gpus} are visible: give the job more, or shard the engine less")
-    if len({(seat.node, seat.gpus) for seat in seats if seat.gpus}) > len({seat.node for seat in seats if seat.gpus}):
+    if len({(host.node, host.gpus) for host in hosts if host.gpus}) > len({host.node for host in hosts if host.gpus}):
         return InvalidJob(
             f"{problem}, but no rank sees more than {most_seen} of its node's GPUs, and an engine cannot use those "
             f"that its rank cannot see: ask for --gpus-per-node in place of --gpus-per-task or --gpu-bind"

@@ -3,17 +3,18 @@
 import importlib
 from typing import cast
 
+from tokenmill.checkpoint.files import ModelFiles, locate_model
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.custom import CustomBackend
 from tokenmill.executors.protocol import Backend, Setup
-from tokenmill.executors.refusals import refuse_other_backends_settings
-from tokenmill.executors.relay.upstream import find_installation
+from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
+from tokenmill.executors.unsupported import refuse_other_backends_settings
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import Job
-from tokenmill.model.files import ModelFiles, locate_model
 
-BACKENDS = ("builtin", "tensorrt", "trtllm")
+BACKENDS = {"builtin": "builtin", "tensorrt": "tensorrt_llm.engine_api", "trtllm": "tensorrt_llm.llm_api"}
+"""Each backend's package, under `tokenmill.executors`."""
 
 
 def choose_backend(engine: Engine, model: ModelFiles, has_gpu: bool, sampling: Sampling) -> tuple[str, str]:
@@ -35,7 +36,7 @@ def choose_backend(engine: Engine, model: ModelFiles, has_gpu: bool, sampling: S
 
 def get_backend(name: str) -> Backend:
     if name in BACKENDS:
-        return cast(Backend, importlib.import_module(f"tokenmill.executors.{name}"))
+        return cast(Backend, importlib.import_module(f"tokenmill.executors.{BACKENDS[name]}"))
     return CustomBackend(name)
 
 
@@ -68,7 +69,7 @@ def _refusal(setup: Setup, backend: str) -> str | None:
 
 def _check_model_kind(setup: Setup) -> None:
     if setup.engine.backend == "tensorrt":
-        from tokenmill.executors.tensorrt.engine_folder import check_is_engine
+        from tokenmill.executors.tensorrt_llm.engine_api.engine_folder import check_is_engine
 
         check_is_engine(setup.model)
     elif setup.model.is_tensorrt:

@@ -6,9 +6,9 @@ from typing import Literal, Protocol
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict
 
+from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
-from tokenmill.model.files import ModelFiles
 
 
 class Setup(BaseModel):

@@ -10,9 +10,9 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from tokenmill.errors import InvalidJob
+from tokenmill.job.diagnostics import describe_mistakes, locate
 from tokenmill.job.document import Document, Key, Origin, parse, read_file, to_yaml, typed
 from tokenmill.job.io import is_url
-from tokenmill.job.mistakes import describe_mistakes, locate
 from tokenmill.job.spec import SECTIONS, Job
 
 MAX_EXTENDED_FILES = 100

@@ -12,9 +12,9 @@ from tokenmill.errors import TokenmillError
 from tokenmill.job.load import load_job
 from tokenmill.job.spec import Job
 from tokenmill.launch.watchdog import Watchdog
-from tokenmill.loop.options import RunOptions
-from tokenmill.loop.outcome import Outcome
-from tokenmill.loop.overseer import Overseer
+from tokenmill.runtime.options import RunOptions
+from tokenmill.runtime.outcome import Outcome
+from tokenmill.runtime.overseer import Overseer
 from tokenmill.store.claim import SUBMISSION_VARIABLE
 from tokenmill.store.folder import OutputFolder
 
@@ -59,6 +59,6 @@ def join_launched_ranks(job_file: Path, overrides: Sequence[str], options: RunOp
     except TokenmillError as error:
         job = error
 
-    from tokenmill.loop.rank import run_rank  # slow, so not before the signals are taken over
+    from tokenmill.runtime.rank import run_rank  # slow, so not before the signals are taken over
 
     run_rank(job, options, overseer)

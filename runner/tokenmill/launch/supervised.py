@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 from tokenmill.errors import StoppedEarly
 from tokenmill.job.load import load_job
-from tokenmill.loop.options import RunOptions
-from tokenmill.loop.outcome import Outcome
-from tokenmill.loop.overseer import Overseer
+from tokenmill.runtime.options import RunOptions
+from tokenmill.runtime.outcome import Outcome
+from tokenmill.runtime.overseer import Overseer
 
 
 class Orders(BaseModel):
@@ -79,7 +79,7 @@ def main(desk: Desk) -> None:
     orders = Orders.model_validate_json(desk.orders.read_bytes())
     overseer = Supervised(desk, orders.started_at)
 
-    from tokenmill.loop.rank import run_rank  # slow, so not before the signals are taken over
+    from tokenmill.runtime.rank import run_rank  # slow, so not before the signals are taken over
 
     run_rank(load_job(desk.job), orders.options, overseer)
 

@@ -17,15 +17,15 @@ from pydantic import ValidationError
 
 from tokenmill.cluster.gpus import has_gpu
 from tokenmill.cluster.mpi import rank_command
-from tokenmill.cluster.placement import Seat, count_ranks
-from tokenmill.engine.clock import WatchClock
-from tokenmill.engine.keeper import KeptProcess, make_scratch
+from tokenmill.cluster.placement import RankHost, count_ranks
+from tokenmill.engine_process.clock import WatchClock
+from tokenmill.engine_process.reaper import KeptProcess, make_scratch
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
 from tokenmill.launch.supervised import Desk, Orders
-from tokenmill.loop.options import RunOptions
-from tokenmill.loop.outcome import Outcome
+from tokenmill.runtime.options import RunOptions
+from tokenmill.runtime.outcome import Outcome
 from tokenmill.store.folder import OutputFolder
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def run_to_the_end(job: Job, options: RunOptions, started_at: float) -> Outcome:
 
 def _stats_so_far(out: OutputFolder) -> dict[str, Any] | None:
     """In place of a rank 0 that did not live to write them."""
-    from tokenmill.stats.finish import report_now
+    from tokenmill.report.finish import report_now
 
     with contextlib.suppress(TokenmillError):
         return report_now(out)
@@ -81,18 +81,18 @@ def _stats_so_far(out: OutputFolder) -> dict[str, Any] | None:
 
 def _count_ranks(job: Job, options: RunOptions) -> int:
     """Rank 0 checks the job. Looking at the model here as well would only slow the start, unless the count needs it."""
-    seat, world_size = Seat.here(job.engine.device), 1
-    if job.replicas == "auto" and len(seat.gpus) > 1:
+    host, world_size = RankHost.here(job.engine.device), 1
+    if job.replicas == "auto" and len(host.gpus) > 1:
+        from tokenmill.checkpoint.files import locate_model
         from tokenmill.executors.backends import get_backend
-        from tokenmill.loop.preflight import resolve_setup
-        from tokenmill.model.files import locate_model
+        from tokenmill.runtime.preflight import resolve_setup
 
         setup, _ = resolve_setup(job, locate_model(job.engine), options, has_gpu=has_gpu(job.engine.device))
         world_size = get_backend(setup.engine.backend).inspect(setup).world_size
-    count = count_ranks(seat, world_size, job.replicas)
+    count = count_ranks(host, world_size, job.replicas)
     if count > MAX_LOCAL_RANKS:
         raise InvalidJob(f"replicas: one machine runs at most {MAX_LOCAL_RANKS}, not {count:,}. Use tokenmill submit")
-    return min(count, len(seat.gpus) or count)  # with too few GPUs, rank 0 says so
+    return min(count, len(host.gpus) or count)  # with too few GPUs, rank 0 says so
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ import socket
 import subprocess
 import sys
 
-from tokenmill.engine.clock import WatchClock
-from tokenmill.engine.imports import with_our_imports
+from tokenmill.engine_process.clock import WatchClock
+from tokenmill.engine_process.imports import with_our_imports
 
 _MARGIN_SECONDS = 6.0  # for the rank to leave MPI, after its last beat
 

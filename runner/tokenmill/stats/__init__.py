@@ -1,1 +1,1 @@
-"""What a job did and what it cost: recorded by each replica, summed over the parts, and shown."""
+"""What a job did and what it cost: recorded by each replica, and summed over the parts."""

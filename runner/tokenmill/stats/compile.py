@@ -12,23 +12,23 @@ from tokenmill.store.claim import live_owner
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.histogram import Histogram
 from tokenmill.store.manifest import Manifest
-from tokenmill.store.survey import Contribution, Survey
+from tokenmill.store.scan import Contribution, PartScan
 
 Stats = dict[str, Any]
 _COUNTS = ("rows", "error_rows", "prompt_tokens", "output_tokens")
 _NUM_BINS = 20
 
 
-def compile_stats(out: OutputFolder, manifest: Manifest, survey: Survey) -> Stats:
-    history = read_history(out, survey)
+def compile_stats(out: OutputFolder, manifest: Manifest, scan: PartScan) -> Stats:
+    history = read_history(out, scan)
     live = out.attempt_numbers()[-1] if live_owner(out) else None
     attempts = [_attempt_stats(attempt, is_live=attempt.number == live) for attempt in history]
     timed = [attempt for attempt in attempts if attempt["generation_seconds"]]
     on_gpus = [attempt for attempt in timed if attempt["gpus"]]
     replicas = [replica for attempt in history for replica in attempt.replicas]
-    tally, measures, engine = survey.tally, survey.measures, manifest.job["engine"]
+    tally, measures, engine = scan.tally, scan.measures, manifest.job["engine"]
     return {
-        "complete": survey.is_complete,
+        "complete": scan.is_complete,
         "total_rows": manifest.num_rows,
         **{name: getattr(tally, name) for name in _COUNTS},
         "samples": tally.samples,
@@ -47,8 +47,8 @@ def compile_stats(out: OutputFolder, manifest: Manifest, survey: Survey) -> Stat
         "model": engine["model"],
         "backend": manifest.backend,
         "random_weights": engine["weights"] == "random",
-        "parts": len(survey.sound),
-        "data_bytes": survey.file_bytes,
+        "parts": len(scan.sound),
+        "data_bytes": scan.file_bytes,
         "finish_reasons": dict(sorted(tally.finish_reasons.items())),
         "errors": {code: dict(cause) for code, cause in sorted(tally.errors.items(), key=lambda item: -item[1].rows)},
         "latency_seconds": _distribution(measures.latency_seconds),

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from tokenmill.stats.recorder import ReplicaRecord
 from tokenmill.store.attempt import RECORD_FILE, AttemptRecord
 from tokenmill.store.folder import OutputFolder
-from tokenmill.store.survey import Contribution, Survey
+from tokenmill.store.scan import Contribution, PartScan
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -53,9 +53,9 @@ class AttemptHistory:
         return seconds_between(self.began_at, self.last_commit_at)
 
 
-def read_history(out: OutputFolder, survey: Survey) -> list[AttemptHistory]:
+def read_history(out: OutputFolder, scan: PartScan) -> list[AttemptHistory]:
     contributions: dict[int, dict[int, Contribution]] = {number: {} for number in out.attempt_numbers()}
-    for (number, rank), contribution in survey.contributions.items():
+    for (number, rank), contribution in scan.contributions.items():
         contributions.setdefault(number, {})[rank] = contribution
     history = []
     for number in sorted(contributions):

@@ -24,8 +24,8 @@ from tokenmill.store.part import DamagedPart, Draft, open_part, stamp_part
 from tokenmill.store.progress import Progress, progress_file
 from tokenmill.store.redact import redact, redact_job
 from tokenmill.store.rows import RowSet
+from tokenmill.store.scan import PartScan
 from tokenmill.store.staging import Staging, fence, sync_folder
-from tokenmill.store.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Attempt:
         self._num_ranks = num_ranks
         self._job_digest = manifest.job_digest
         self._record: AttemptRecord | None = None
-        self._inherited = manifest.survey([])
+        self._inherited = manifest.scan([])
 
     def staging(self, rank: int | None = None) -> Staging:
         return Staging(self.out, self._job_digest, self.number, rank)
@@ -65,24 +65,24 @@ class Attempt:
         """From now on the rank commits nothing, so a scan finds all that it ever will."""
         fence(self.staging(rank).folder)
 
-    def scan(self) -> Survey:
+    def scan(self) -> PartScan:
         """Bring `committed` and `error_rows` up to date. Only the parts of this attempt are read, as a rule."""
-        survey = copy.deepcopy(self._inherited) if self._inherited.is_current() else self.manifest.survey([])
-        survey.read([part for part in self.out.parts() if part not in survey.sound])
-        self._set_aside(survey.faults)
-        self.committed, self.error_rows = survey.committed, survey.tally.error_rows
-        return survey
+        scan = copy.deepcopy(self._inherited) if self._inherited.is_current() else self.manifest.scan([])
+        scan.read([part for part in self.out.parts() if part not in scan.sound])
+        self._set_aside(scan.faults)
+        self.committed, self.error_rows = scan.committed, scan.tally.error_rows
+        return scan
 
-    def end(self, failure: str | None = None) -> Survey:
+    def end(self, failure: str | None = None) -> PartScan:
         """Fence every rank, and see what the parts hold now."""
         for rank in range(self._num_ranks):
             self.fence(rank)
-        survey = self.scan()
+        scan = self.scan()
         if self._record:
-            outcome = "complete" if survey.is_complete else "failed" if failure else "stopped"
+            outcome = "complete" if scan.is_complete else "failed" if failure else "stopped"
             ending = {"ended_at": time.time(), "outcome": outcome, "failure": redact(failure)}
             self._save(self._record.model_copy(update=ending))
-        return survey
+        return scan
 
     def _clear(self) -> None:
         """The old manifest stays to the last, so a crash on the way leaves the old job with fewer rows."""
@@ -92,22 +92,22 @@ class Attempt:
             self.staging().remove(path)
 
     def _resume(self, started_at: float, retry_errors: bool) -> None:
-        survey = self.manifest.survey(self.out.parts())
-        retried = survey.with_error_rows if retry_errors else []
-        if retried or not survey.is_complete:
+        scan = self.manifest.scan(self.out.parts())
+        retried = scan.with_error_rows if retry_errors else []
+        if retried or not scan.is_complete:
             self._withdraw_conclusions()
-            self._set_aside(survey.faults)
+            self._set_aside(scan.faults)
             self._save(AttemptRecord(started_at=started_at))
-        for part, stamp in survey.touched.items():
+        for part, stamp in scan.touched.items():
             stamp_part(part, stamp)
         if retried:
-            log.info("retrying %s error rows", f"{survey.tally.error_rows:,}")
+            log.info("retrying %s error rows", f"{scan.tally.error_rows:,}")
             for part in retried:
                 self._drop_error_rows(part)
-        if retried or survey.touched:
-            survey = self.manifest.survey(self.out.parts(), check_bytes=0)
-        self._inherited = survey
-        self.committed, self.error_rows = copy.deepcopy(survey.committed), survey.tally.error_rows
+        if retried or scan.touched:
+            scan = self.manifest.scan(self.out.parts(), check_bytes=0)
+        self._inherited = scan
+        self.committed, self.error_rows = copy.deepcopy(scan.committed), scan.tally.error_rows
 
     def _describe(self, job: Job) -> None:
         with self.staging().explaining_failure():

@@ -12,7 +12,7 @@ from tokenmill.errors import InvalidJob
 from tokenmill.job.spec import Job
 from tokenmill.store.fingerprint import Fingerprint, describe_changes, digest_of
 from tokenmill.store.folder import OutputFolder
-from tokenmill.store.survey import ROUTINE_CHECK_BYTES, Survey
+from tokenmill.store.scan import ROUTINE_CHECK_BYTES, PartScan
 
 FORMAT_VERSION = 1
 _WAY_OUT = "Choose another output.path, or pass --overwrite to delete those results and start again"
@@ -40,8 +40,8 @@ class Manifest(BaseModel):
     def backend(self) -> str:
         return self.fingerprint["engine.backend"]
 
-    def survey(self, parts: list[Path], check_bytes: float = ROUTINE_CHECK_BYTES) -> Survey:
-        return Survey(self.job_digest, self.num_rows).read(parts, check_bytes)
+    def scan(self, parts: list[Path], check_bytes: float = ROUTINE_CHECK_BYTES) -> PartScan:
+        return PartScan(self.job_digest, self.num_rows).read(parts, check_bytes)
 
 
 def read_manifest(out: OutputFolder) -> Manifest:

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
+from tokenmill.store.counts import ResultCounts, RunMetrics
 from tokenmill.store.rows import Rows, rows_in
 from tokenmill.store.staging import Staging, sync_folder
-from tokenmill.store.tally import Measures, Tally
 
 ROW_GROUP_BYTES = 16 << 20
 PARQUET_OPTIONS = {
@@ -36,8 +36,8 @@ class Footer(BaseModel):
     job_digest: str
     committed_at: float
     decoded_bytes: int
-    tally: Tally
-    measures: Measures
+    tally: ResultCounts
+    measures: RunMetrics
 
     @property
     def stamp(self) -> int:
@@ -100,7 +100,7 @@ class Draft:
 
     def __init__(self, staging: Staging, target: Path, schema: pa.Schema) -> None:
         self.target = target
-        self.tally = Tally()
+        self.tally = ResultCounts()
         self.decoded_bytes = 0
         self._staging = staging
         self._path = staging.folder / target.name
@@ -116,10 +116,10 @@ class Draft:
             num_bytes = results.nbytes
             num_groups = max(1, num_bytes // ROW_GROUP_BYTES)
             self._parquet.write_table(results, row_group_size=-(-len(results) // num_groups))
-            self.tally += Tally.of(results)
+            self.tally += ResultCounts.of(results)
             self.decoded_bytes += num_bytes
 
-    def commit(self, measures: Measures, committed_at: float) -> None:
+    def commit(self, measures: RunMetrics, committed_at: float) -> None:
         footer = Footer(
             job_digest=self._staging.job_digest,
             committed_at=committed_at,

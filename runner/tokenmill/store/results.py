@@ -50,29 +50,29 @@ class Results:
         manifest = read_manifest(out)
         self.path = out.path
         self._out, self._scratch = out, scratch
-        self._survey = manifest.survey(out.parts(), check_bytes=0)
-        if self._survey.faults:
-            raise _damaged(*self._survey.faults.popitem())
+        self._scan = manifest.scan(out.parts(), check_bytes=0)
+        if self._scan.faults:
+            raise _damaged(*self._scan.faults.popitem())
         if not self.num_rows or not (partial or self.is_complete):
             raise JobFailed(
                 f"{out.path} holds only {self.num_rows:,} of {manifest.num_rows:,} rows. Run the job to its end"
                 + (", or take what there is with --partial (in Python, partial=True)" if self.num_rows else "")
             )
-        with open_part(next(iter(self._survey.sound))) as first:
+        with open_part(next(iter(self._scan.sound))) as first:
             self.schema: pa.Schema = first.schema
 
     @property
     def is_complete(self) -> bool:
-        return self._survey.is_complete
+        return self._scan.is_complete
 
     @property
     def num_rows(self) -> int:
         """Input rows, error rows included. `len` counts their samples."""
-        return self._survey.tally.rows
+        return self._scan.tally.rows
 
     @property
     def error_rows(self) -> int:
-        return self._survey.tally.error_rows
+        return self._scan.tally.error_rows
 
     @property
     def stats(self) -> dict[str, Any] | None:
@@ -80,7 +80,7 @@ class Results:
         return json.loads(self._out.stats.read_bytes()) if self._out.stats.exists() else None
 
     def __len__(self) -> int:
-        return self._survey.tally.samples
+        return self._scan.tally.samples
 
     def __iter__(self) -> Iterator[Result]:
         own = [each.name for each in fields(Result) if each.name != "source" and each.name in self.schema.names]
@@ -104,13 +104,13 @@ class Results:
             if name not in self.schema.names:
                 raise InvalidJob(f"the results have no column {name}. They have: {', '.join(self.schema.names)}")
         unordered = self.unordered(list(dict.fromkeys([*names, *_ORDER])))
-        rows = range(self._survey.committed.capacity)
-        for table in in_input_order(unordered, rows, self._survey.decoded_bytes, self._scratch):
+        rows = range(self._scan.committed.capacity)
+        for table in in_input_order(unordered, rows, self._scan.decoded_bytes, self._scratch):
             yield table.select(names).replace_schema_metadata(self.schema.metadata)
 
     def unordered(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """As the parts hold them, which is quickest and needs no disk space."""
-        for path in sorted(self._survey.sound):
+        for path in sorted(self._scan.sound):
             try:
                 with open_part(path) as part:
                     part.check()

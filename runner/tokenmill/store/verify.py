@@ -5,29 +5,29 @@ import numpy as np
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest, read_manifest
 from tokenmill.store.part import DamagedPart, Part, open_part
-from tokenmill.store.survey import EVERY_BYTE, Survey
+from tokenmill.store.scan import EVERY_BYTE, PartScan
 
 _RANGES_NAMED = 5
 _ROWS_AT_ONCE = 1 << 24
 
 
-def verify_output(out: OutputFolder) -> tuple[Survey, list[str]]:
+def verify_output(out: OutputFolder) -> tuple[PartScan, list[str]]:
     """Checksum and decode every part, and list the problems."""
     manifest = read_manifest(out)
-    survey = manifest.survey(out.parts(), EVERY_BYTE)
-    for path in survey.sound:
+    scan = manifest.scan(out.parts(), EVERY_BYTE)
+    for path in scan.sound:
         try:
             with open_part(path) as part:
                 _check_samples(part, _samples_per_row(manifest))
         except DamagedPart as fault:
-            survey.faults[path] = f"{fault}. Its checksum is right, so a run would keep it: delete it first"
+            scan.faults[path] = f"{fault}. Its checksum is right, so a run would keep it: delete it first"
         except FileNotFoundError:
-            survey.faults[path] = "it was removed meanwhile"
-    problems = [f"{path} is damaged: {fault}" for path, fault in sorted(survey.faults.items())]
+            scan.faults[path] = "it was removed meanwhile"
+    problems = [f"{path} is damaged: {fault}" for path, fault in sorted(scan.faults.items())]
     problems += [f"{path} is not one of the job's parts, but would be read as results" for path in out.strangers()]
-    if missing := manifest.num_rows - len(survey.committed):
-        problems.append(f"{missing:,} of {manifest.num_rows:,} rows are missing: {_first_gaps(survey)}")
-    return survey, problems
+    if missing := manifest.num_rows - len(scan.committed):
+        problems.append(f"{missing:,} of {manifest.num_rows:,} rows are missing: {_first_gaps(scan)}")
+    return scan, problems
 
 
 def _samples_per_row(manifest: Manifest) -> int | None:
@@ -51,8 +51,8 @@ def _check_samples(part: Part, samples_per_row: int | None) -> None:
         raise DamagedPart("it holds a row twice")
 
 
-def _first_gaps(survey: Survey) -> str:
-    committed = survey.committed
+def _first_gaps(scan: PartScan) -> str:
+    committed = scan.committed
     edges: list[int] = []
     for start in range(0, committed.capacity, _ROWS_AT_ONCE):
         missing = committed.missing(start, min(start + _ROWS_AT_ONCE, committed.capacity))

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.job.io import Output
+from tokenmill.store.counts import RunMetrics
 from tokenmill.store.part import ROW_GROUP_BYTES, DamagedPart, Draft, open_part
 from tokenmill.store.rows import NO_ROWS, Rows, rows_in
 from tokenmill.store.staging import Staging
-from tokenmill.store.tally import Measures
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class PartWriter:
         self._extends_part = False
         self._draft: Draft | None = None
         self._results, self._completions = _Pile(), _Pile()
-        self._measures = Measures()
+        self._measures = RunMetrics()
         self._num_truncated = 0
         self._drafted_rows: list[Rows] = []
         self._due_at: float | None = None
@@ -73,10 +73,10 @@ class PartWriter:
         with self._writing():
             draft = self._flush()
             self._extends_part = draft.file_bytes < self._full_bytes and draft.decoded_bytes < self._extensible_bytes
-            draft.commit(self._measures + Measures(truncated_rows=self._num_truncated), time.time())
+            draft.commit(self._measures + RunMetrics(truncated_rows=self._num_truncated), time.time())
         rows = np.concatenate(self._drafted_rows)
         self._draft, self._due_at, self._drafted_rows = None, None, []
-        self._measures, self._num_truncated = Measures(), 0
+        self._measures, self._num_truncated = RunMetrics(), 0
         return rows
 
     def _flush(self) -> Draft:
@@ -87,7 +87,7 @@ class PartWriter:
             self._drafted_rows.append(rows_in(results))
             self._draft.write(pa.concat_tables([*earlier, results.cast(self._schema)]))
         if completions := self._completions.take():
-            self._measures += Measures.of(completions)
+            self._measures += RunMetrics.of(completions)
         return self._draft
 
     def _begin_draft(self) -> list[pa.Table]:

@@ -15,7 +15,7 @@ from tokenmill.executors.builtin.models.architectures import (
 from tokenmill.executors.builtin.models.precision import precision_of, quantization_scheme
 from tokenmill.executors.limits import checkpoint_limits
 from tokenmill.executors.protocol import Blueprint, Limits, Setup
-from tokenmill.executors.refusals import refuse
+from tokenmill.executors.unsupported import refuse
 
 MAX_BATCH_SIZE = 4096
 

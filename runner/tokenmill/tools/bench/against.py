@@ -16,12 +16,12 @@ import pyarrow.parquet as pq
 
 from tokenmill.cluster.engine_command import engine_command
 from tokenmill.cluster.mpi import LIBRARY_VARIABLE, OPEN_MPI_LIBRARY
-from tokenmill.cluster.placement import Seat, place_replicas
-from tokenmill.data.dataset import open_dataset
-from tokenmill.data.prepare import Preparer
-from tokenmill.engine.keeper import KeptProcess, make_scratch
+from tokenmill.cluster.placement import RankHost, place_replicas
+from tokenmill.engine_process.reaper import KeptProcess, make_scratch
 from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.executors.protocol import Blueprint
+from tokenmill.inputs.dataset import open_dataset
+from tokenmill.rows.prepare import Preparer
 from tokenmill.store.folder import OutputFolder
 from tokenmill.tools.bench.timing import Figures
 from tokenmill.tools.bench.workload import Workload, inspect_engine
@@ -131,7 +131,7 @@ class OtherTool:
 
     def _run(self, argv: Sequence[object], blueprint: Blueprint, folder: Path) -> tuple[int, str]:
         """Start it as an engine would be started. Returns its number of GPUs, and what it printed."""
-        (place,) = place_replicas([Seat.here(self._setup.engine.device)], blueprint.world_size, 1).places
+        (place,) = place_replicas([RankHost.here(self._setup.engine.device)], blueprint.world_size, 1).places
         assert place
         scratch = make_scratch()
         command = engine_command(place, blueprint, list(map(str, argv)), scratch)

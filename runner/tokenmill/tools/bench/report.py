@@ -13,7 +13,7 @@ from rich.text import Text
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
 from tokenmill.executors.backends import BACKENDS
 from tokenmill.job.spec import Job
-from tokenmill.stats.wording import UNMEASURED, duration, number, size
+from tokenmill.report.format import UNMEASURED, duration, number, size
 from tokenmill.store.redact import redact
 from tokenmill.tools.bench.against import TOOLS, OtherTool
 from tokenmill.tools.bench.timing import Figures, scratch_folder, time_workload

@@ -9,7 +9,7 @@ from typing import Any
 from tokenmill.cluster.mpi import under_launcher
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly
 from tokenmill.launch.supervisor import supervise
-from tokenmill.loop.options import RunOptions
+from tokenmill.runtime.options import RunOptions
 from tokenmill.tools.bench.workload import Workload, change
 
 Figures = dict[str, Any]

@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from tokenmill.cluster.gpus import count_real_gpus, has_gpu
-from tokenmill.data.dataset import Dataset, open_dataset
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend, make_setup
 from tokenmill.executors.protocol import Blueprint, Setup
+from tokenmill.inputs.dataset import Dataset, open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.job.spec import Job
-from tokenmill.loop.options import Warmup
+from tokenmill.runtime.options import Warmup
 
 MAX_SYNTHETIC_TOKENS = 2**30
 _SEQUENCES_PER_GPU, _SEQUENCES_ON_CPU = 4096, 64

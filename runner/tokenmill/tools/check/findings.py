@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenmill.cluster.batch_script import Allocation
+from tokenmill.checkpoint.files import ModelFiles, locate_model, read_json
+from tokenmill.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.cluster.gpus import has_gpu
-from tokenmill.cluster.placement import Seat, count_ranks, place_replicas
-from tokenmill.data.dataset import Dataset, open_dataset
-from tokenmill.data.prepare import Preparer
-from tokenmill.data.results import result_schema
+from tokenmill.cluster.placement import RankHost, count_ranks, place_replicas
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend
 from tokenmill.executors.protocol import Blueprint, Setup
+from tokenmill.inputs.dataset import Dataset, open_dataset
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.spec import Job
-from tokenmill.loop.options import RunOptions
-from tokenmill.loop.preflight import resolve_setup
-from tokenmill.model.files import ModelFiles, locate_model, read_json
-from tokenmill.model.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.launch.slurm.script import Allocation
+from tokenmill.rows.finish import result_schema
+from tokenmill.rows.prepare import Preparer
+from tokenmill.runtime.options import RunOptions
+from tokenmill.runtime.preflight import resolve_setup
 from tokenmill.store.fingerprint import job_fingerprint
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import check_output
@@ -70,13 +70,13 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
     tokenizer = load_tokenizer(model) if model.tokenizer_folder else None
     preparer = Preparer(job, dataset.layout, model, blueprint.limits)
     sample_rows = sample_rows or (SAMPLE_ROWS_OF_TEXT if dataset.layout.is_text else dataset.num_rows)
-    survey = survey_rows(job, dataset, preparer, _special_ids(model, tokenizer), sample_rows)
-    scale = dataset.num_rows / survey.num_rows
-    totals = Counter({name: round(total * scale) for name, total in survey.totals.items()})
+    scan = survey_rows(job, dataset, preparer, _special_ids(model, tokenizer), sample_rows)
+    scale = dataset.num_rows / scan.num_rows
+    totals = Counter({name: round(total * scale) for name, total in scan.totals.items()})
     folder = next(path for path in (job.output.path, *job.output.path.parents) if path.exists())
     return {
         "rows": dataset.num_rows,
-        "examined_rows": survey.num_rows,
+        "examined_rows": scan.num_rows,
         "files": len(dataset.files),
         "prompt": {"kind": dataset.layout.kind, "columns": list(dataset.layout.prompt_columns)},
         "model": job.engine.model,
@@ -85,7 +85,7 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         "context_tokens": blueprint.limits.max_sequence_tokens,
         "eos_ids": list(model.eos_ids),
         "placement": placement,
-        **_describe_rows(survey, tokenizer, scale),
+        **_describe_rows(scan, tokenizer, scale),
         "truncated_rows": totals["truncated_rows"],
         "prompt_tokens": totals["prompt_tokens"],
         "max_output_tokens": totals["output_tokens"],
@@ -99,11 +99,11 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
 def _placement(job: Job, blueprint: Blueprint, on_cluster: bool) -> Findings:
     world_size = blueprint.world_size
     if on_cluster:
-        seats = Allocation.of(job, world_size).seats(job.engine.device)
+        hosts = Allocation.of(job, world_size).hosts(job.engine.device)
     else:
-        seat = Seat.here("cpu" if job.engine.device == "cpu" else "auto")
-        seats = [seat] * count_ranks(seat, world_size, job.replicas)
-    places = [place for place in place_replicas(seats, world_size, job.replicas).places if place]
+        host = RankHost.here("cpu" if job.engine.device == "cpu" else "auto")
+        hosts = [host] * count_ranks(host, world_size, job.replicas)
+    places = [place for place in place_replicas(hosts, world_size, job.replicas).places if place]
     used_gpus = sum(place.num_gpus for place in places)
     return {
         "where": "under Slurm" if on_cluster else "on this machine",
@@ -113,7 +113,7 @@ def _placement(job: Job, blueprint: Blueprint, on_cluster: bool) -> Findings:
             {node: [gpu.name for gpu in gpus] for node, gpus in place.gpus_by_node.items()} for place in places
         ],
         "gpus": used_gpus,
-        "unused_gpus": sum({seat.node: len(seat.gpus) for seat in seats}.values()) - used_gpus,
+        "unused_gpus": sum({host.node: len(host.gpus) for host in hosts}.values()) - used_gpus,
     }
 
 
@@ -124,22 +124,22 @@ def _special_ids(model: ModelFiles, tokenizer: Tokenizer | None) -> SpecialIds:
     return SpecialIds(bos, adds_bos, tuple(pad for pad in pads if isinstance(pad, int)))
 
 
-def _describe_rows(survey: RowSurvey, tokenizer: Tokenizer | None, scale: float) -> Findings:
+def _describe_rows(scan: RowSurvey, tokenizer: Tokenizer | None, scale: float) -> Findings:
     first = None
-    if survey.first_prompt:
-        row, ids = survey.first_prompt
+    if scan.first_prompt:
+        row, ids = scan.first_prompt
         first = {"row": row, "ids": ids, "text": tokenizer.decode([ids])[0] if tokenizer else None}
     percents = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
     return {
         "first_prompt": first,
-        "prompt_lengths": {name: survey.percentile(p) for name, p in percents.items()} if survey.lengths else None,
-        "error_rows": round(survey.errors.total() * scale),
+        "prompt_lengths": {name: scan.percentile(p) for name, p in percents.items()} if scan.lengths else None,
+        "error_rows": round(scan.errors.total() * scale),
         "errors": {
-            code: {"rows": round(count * scale), "examples": dict(survey.examples[code])}
-            for code, count in survey.errors.most_common()
+            code: {"rows": round(count * scale), "examples": dict(scan.examples[code])}
+            for code, count in scan.errors.most_common()
         },
-        "signs": {sign: round(count * scale) for sign, count in survey.signs.items() if count},
-        "shared_prefill": {"planned": survey.planned_share, "input_order": survey.arrival_share},
+        "signs": {sign: round(count * scale) for sign, count in scan.signs.items() if count},
+        "shared_prefill": {"planned": scan.planned_share, "input_order": scan.arrival_share},
     }
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.data.arrays import Ints, Ragged, row_bytes, split_by_size, take_rows
-from tokenmill.data.dataset import Dataset
-from tokenmill.data.plan import plan
-from tokenmill.data.prefixes import STRIDE_TOKENS, Keys
-from tokenmill.data.prepare import Prepared, Preparer
 from tokenmill.executors.batches import TOKEN_IDS
+from tokenmill.inputs.arrays import Ints, Ragged, row_bytes, split_by_size, take_rows
+from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.spec import Job
+from tokenmill.rows.plan import plan
+from tokenmill.rows.prefixes import STRIDE_TOKENS, Keys
+from tokenmill.rows.prepare import Prepared, Preparer
 
 _CHUNK_BYTES = 2**22
 _EARLY_CHUNKS = 4
@@ -53,7 +53,7 @@ class RowSurvey:
 
 def survey_rows(job: Job, dataset: Dataset, preparer: Preparer, special: SpecialIds, sample_rows: int) -> RowSurvey:
     """Examines about `sample_rows`, in runs spread evenly over the planned order."""
-    survey, every = RowSurvey(), math.ceil(dataset.num_rows / sample_rows)
+    scan, every = RowSurvey(), math.ceil(dataset.num_rows / sample_rows)
     most_rows = max(64, min(4096, sample_rows // 16))
     planned, arrival, chunk_numbers = _Sharing(), _Sharing(), count()
     for window_number, window in enumerate(dataset.windows()):
@@ -61,18 +61,18 @@ def survey_rows(job: Job, dataset: Dataset, preparer: Preparer, special: Special
         for start, stop in split_by_size(sizes, _CHUNK_BYTES)[:_EARLY_CHUNKS] if window_number == 0 else ():
             requests = preparer.prepare(window.slice(start, stop - start)).requests
             arrival.add(requests["input_ids"])
-            if survey.first_prompt is None and len(requests):
-                survey.first_prompt = requests["row"][0].as_py(), requests["input_ids"][0].as_py()
+            if scan.first_prompt is None and len(requests):
+                scan.first_prompt = requests["row"][0].as_py(), requests["input_ids"][0].as_py()
         order = plan(window, dataset.layout, job).order
         for start, stop in split_by_size(sizes[order], _CHUNK_BYTES):
             if next(chunk_numbers) % every == 0:
                 prepared = preparer.prepare(take_rows(window, order[start:stop]))
                 planned.add(prepared.requests["input_ids"])
-                _count(survey, prepared, dataset.layout.carried)
+                _count(scan, prepared, dataset.layout.carried)
                 if not dataset.layout.is_text:
-                    survey.signs.update(_signs(Ragged.of(prepared.requests["input_ids"]), special))
-    survey.planned_share, survey.arrival_share = planned.share, arrival.share
-    return survey
+                    scan.signs.update(_signs(Ragged.of(prepared.requests["input_ids"]), special))
+    scan.planned_share, scan.arrival_share = planned.share, arrival.share
+    return scan
 
 
 class _Sharing:
@@ -90,14 +90,14 @@ class _Sharing:
         self._total += int(keys.num_tokens[1:].sum())
 
 
-def _count(survey: RowSurvey, prepared: Prepared, carried: tuple[str, ...]) -> None:
-    survey.num_rows += len(prepared.chunk)
+def _count(scan: RowSurvey, prepared: Prepared, carried: tuple[str, ...]) -> None:
+    scan.num_rows += len(prepared.chunk)
     for error in prepared.errors.select(["row", "error_code", "error"]).to_pylist():
-        survey.errors[error["error_code"]] += 1
-        examples = survey.examples.setdefault(error["error_code"], [])
+        scan.errors[error["error_code"]] += 1
+        examples = scan.examples.setdefault(error["error_code"], [])
         examples[:] = sorted([*examples, (error["row"], error["error"])])[:_EXAMPLES]
     lengths = Ragged.of(prepared.requests["input_ids"]).lengths
-    survey.lengths.update(lengths.tolist())
+    scan.lengths.update(lengths.tolist())
     all_samples = prepared.facts["num_samples"].to_numpy()
     samples = all_samples[np.asarray(prepared.facts["prompt"].is_valid())]
     max_tokens = prepared.requests["max_tokens"].to_numpy().astype(np.int64)
@@ -109,7 +109,7 @@ def _count(survey: RowSurvey, prepared: Prepared, carried: tuple[str, ...]) -> N
         "truncated_rows": prepared.facts["truncated"].to_numpy(),
         "carried_bytes": row_bytes(prepared.chunk.select(carried)) * all_samples if carried else np.zeros(0),
     }
-    survey.totals.update({name: int(values.sum()) for name, values in totals.items()})
+    scan.totals.update({name: int(values.sum()) for name, values in totals.items()})
 
 
 def _signs(ids: Ragged, special: SpecialIds) -> dict[str, int]:

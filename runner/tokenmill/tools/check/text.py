@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tokenmill.stats.wording import counted, duration, number, percent, printable, size
+from tokenmill.report.format import counted, duration, number, percent, printable, size
 from tokenmill.tools.check.findings import Findings
 
 _PROMPT_CHARS_SHOWN, _IDS_SHOWN, _REPLICAS_SHOWN = 1200, 24, 8

@@ -16,10 +16,10 @@ from tokenmill.cluster.environment import Command
 from tokenmill.cluster.gpus import visible_gpus
 from tokenmill.cluster.mpi import OPEN_MPI_LIBRARY, Mpi, find_mpi, rank_command
 from tokenmill.cluster.placement import Place
-from tokenmill.engine.keeper import KeptProcess, make_scratch
+from tokenmill.engine_process.reaper import KeptProcess, make_scratch
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Blueprint, Limits
-from tokenmill.executors.relay.upstream import ENVIRONMENT, find_installation
+from tokenmill.executors.tensorrt_llm.common.upstream import ENVIRONMENT, find_installation
 from tokenmill.tools.doctor.finding import Finding
 
 PROBE_SECONDS = 60

@@ -10,18 +10,18 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.cluster.placement import Place
-from tokenmill.data.layout import lay_out
-from tokenmill.data.prepare import Preparer
-from tokenmill.engine.local import LocalEngine
+from tokenmill.engine_process.local import LocalEngine
 from tokenmill.errors import InvalidJob, TokenmillError
 from tokenmill.executors.backends import get_backend
 from tokenmill.executors.batches import REQUESTS, TOKEN_IDS
 from tokenmill.executors.protocol import Setup
+from tokenmill.inputs.layout import lay_out
 from tokenmill.job.io import Input
 from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import Job
-from tokenmill.model.tokenizer import load_tokenizer
+from tokenmill.rows.prepare import Preparer
 from tokenmill.tools.doctor.finding import Finding
 
 QUESTION = "What is the capital of France? Answer in one word."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from tokenmill.data.dataset import open_dataset
+from tokenmill.inputs.dataset import open_dataset
 from tokenmill.tools.bench.workload import Workload
 from tokenmill.tools.tune.search import Trial
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from tokenmill.errors import InvalidJob
 from tokenmill.job.document import to_yaml
 from tokenmill.job.spec import Job
-from tokenmill.stats.wording import UNMEASURED, number, printable
+from tokenmill.report.format import UNMEASURED, number, printable
 from tokenmill.tools.bench.workload import Workload, nest
 from tokenmill.tools.tune.grid import look_up
 from tokenmill.tools.tune.journal import replace_file

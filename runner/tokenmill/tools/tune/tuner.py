@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenmill.cluster.gpus import count_real_gpus
-from tokenmill.cluster.placement import Seat, count_ranks, place_replicas
+from tokenmill.cluster.placement import RankHost, count_ranks, place_replicas
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.spec import Job
-from tokenmill.stats.wording import duration, number
+from tokenmill.report.format import duration, number
 from tokenmill.store.redact import redact
 from tokenmill.tools.bench.report import check_writable
 from tokenmill.tools.bench.timing import scratch_folder, time_workload
@@ -113,8 +113,8 @@ def _run_trial(workload: Workload, settings: Settings, out: Path) -> Trial:
     began = time.monotonic()
     try:
         job = change(workload.job, settings)
-        seat, world_size = Seat.here(job.engine.device), inspect_engine(job)[1].world_size
-        place_replicas([seat] * count_ranks(seat, world_size, job.replicas), world_size, job.replicas)
+        host, world_size = RankHost.here(job.engine.device), inspect_engine(job)[1].world_size
+        place_replicas([host] * count_ranks(host, world_size, job.replicas), world_size, job.replicas)
     except InvalidJob as error:
         return Trial(settings=settings, failure=str(error), refused=True)
     try:

@@ -9,9 +9,9 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.job.sampling import Sampling
-from tokenmill.model.files import ModelFiles
-from tokenmill.model.tokenizer import load_tokenizer
 
 # Free white space would let a weak model fill its whole answer with blanks.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
+from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.builtin.scheduling.pages import Ints
 from tokenmill.job.sampling import Sampling
-from tokenmill.model.files import ModelFiles
-from tokenmill.model.tokenizer import load_tokenizer
 
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from tokenmill.checkpoint.files import read_json
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Setup
-from tokenmill.model.files import read_json
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tokenmill.checkpoint.files import read_json
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.kernels.operands import FP8
-from tokenmill.model.files import read_json
 
 ALL = slice(None)
 

@@ -1,1 +1,0 @@
-"""The way of a row outside the engine: read, plan, prepare and finish."""

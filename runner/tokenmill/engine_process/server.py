@@ -1,0 +1,98 @@
+"""The engine's process: builds the executor and drives it for the rank at the other end of a socket.
+
+python -m tokenmill.engine_process.server SOCKET
+"""
+
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+
+from tokenmill.engine_process.channel import (
+    SETUP_VARIABLE,
+    Broken,
+    Cancel,
+    Channel,
+    Closed,
+    Frame,
+    Loaded,
+    Poll,
+    decode_setup,
+)
+from tokenmill.engine_process.completion_checker import CompletionChecker
+from tokenmill.engine_process.imports import keep_pandas_out
+from tokenmill.engine_process.inbox import Inbox
+from tokenmill.errors import InvalidJob, TokenmillError
+from tokenmill.executors.backends import get_backend
+from tokenmill.executors.protocol import Executor, leads
+from tokenmill.job.sampling import Sampling
+
+_PULSE_SECONDS = 0.05
+_IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its workers alive and notices dead ones
+
+
+def serve(executor: Executor, channel: Channel, inbox: Inbox[Frame], sampling: Sampling) -> None:
+    """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
+    checker = CompletionChecker(sampling)
+    in_flight = checker.in_flight
+    num_orders, pulsed_at = 0, 0.0
+    while True:
+        for message, requests in inbox.take_all(0 if in_flight else _IDLE_SECONDS):
+            if isinstance(message, Closed):
+                return
+            if isinstance(message, Cancel):
+                executor.cancel(message.rows)
+                in_flight.difference_update(message.rows)
+            elif requests is not None:
+                executor.submit(requests)
+                in_flight.update(requests["row"].to_numpy().tolist())
+            num_orders += 1
+        completions = executor.poll(_PULSE_SECONDS if in_flight else 0)
+        checker.strike_off(completions)
+        if len(completions) or not in_flight or time.monotonic() - pulsed_at >= _PULSE_SECONDS:
+            channel.send(Poll(stats=executor.stats(), num_orders=num_orders), completions or None)
+            pulsed_at = time.monotonic()
+
+
+def _connect(path: str, inbox: Inbox[Frame]) -> Channel:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(path)
+    return Channel(connection, inbox.put)
+
+
+def main(socket_path: str) -> None:
+    faulthandler.enable()
+    keep_pandas_out()
+    os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, not for a backend's own
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
+    inbox: Inbox[Frame] = Inbox()
+    channel = None
+    try:
+        setup = decode_setup(os.environ[SETUP_VARIABLE])
+        executor = get_backend(setup.engine.backend).load(setup)
+        gc.freeze()  # a full collection would walk all of torch's objects, while the GPU waits
+        if leads(executor):
+            channel = _connect(socket_path, inbox)
+            channel.send(Loaded(limits=executor.limits))
+            serve(executor, channel, inbox, setup.sampling)
+        executor.close()
+    except BaseException as error:
+        try:
+            traceback.print_exc()
+            cause = str(error) if isinstance(error, TokenmillError) else f"{type(error).__name__}: {error}"
+            channel = channel or _connect(socket_path, inbox)
+            channel.send(Broken(cause=cause, job_is_at_fault=isinstance(error, InvalidJob)))
+            channel.close(flush_seconds=5)
+        finally:
+            os._exit(1)  # an orderly exit would wait in MPI_Finalize for processes that wait for this one
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,38 @@
+"""The little that the relay needs of either TensorRT-LLM API."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from tokenmill.executors.protocol import ExecutorStats
+from tokenmill.executors.tensorrt_llm.common.call import Call
+
+
+@dataclass(frozen=True)
+class Reply:
+    """News of a call. One with neither answers nor an error only shows that the call is running."""
+
+    call_id: int
+    answers: list[dict[str, Any]] = field(default_factory=list)
+    """One for each beam, keyed by completion column. A list continues that of the earlier replies."""
+    finish_reason: Literal["stop", "length"] | None = None
+    num_steps: int = 0
+    """Of a finished call. For beams it is the only sign of how far the search went."""
+    error: str | None = None
+    is_rows_fault: bool = False
+    """Whether the error is about this call alone, and not a failed forward pass that it happened to be in."""
+
+
+class Runtime(Protocol):
+    """A loaded TensorRT-LLM engine. It starts calls in order, and raises once it is broken."""
+
+    def start(self, call: Call) -> None: ...
+
+    def wait(self, timeout_seconds: float) -> list[Reply]:
+        """The replies so far, or the first to come. They may still mention a cancelled call."""
+
+    def cancel(self, call_id: int) -> None: ...
+
+    def stats(self) -> ExecutorStats:
+        """All but the generated tokens and the waiting sequences, which the relay counts."""
+
+    def close(self) -> None: ...

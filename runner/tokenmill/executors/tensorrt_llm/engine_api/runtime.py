@@ -1,0 +1,142 @@
+"""Calls to `tensorrt_llm.bindings.executor.Executor`, and its responses."""
+
+import json
+import logging
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.protocol import ExecutorStats, Setup
+from tokenmill.executors.tensorrt_llm.common.call import Call, Sampler
+from tokenmill.executors.tensorrt_llm.common.metrics import IterationTotals, timings
+from tokenmill.executors.tensorrt_llm.common.options import needs_stream
+from tokenmill.executors.tensorrt_llm.common.runtime import Reply
+from tokenmill.executors.tensorrt_llm.common.upstream import import_upstream
+from tokenmill.executors.tensorrt_llm.engine_api.configs import executor_config
+from tokenmill.executors.tensorrt_llm.engine_api.engine_folder import BuiltEngine
+from tokenmill.executors.tensorrt_llm.engine_api.settings import Settings, no_engines_error
+
+logger = logging.getLogger(__name__)
+
+ROWS_FAULT = "Encountered an error when fetching new request"
+GUIDE_TYPES = {"json": "JSON_SCHEMA", "regex": "REGEX", "grammar": "EBNF_GRAMMAR"}
+
+
+@dataclass
+class _Enqueued:
+    call: Call
+    num_tokens: int = 0
+
+
+class TensorrtRuntime:
+    def __init__(self, setup: Setup, built: BuiltEngine, settings: Settings) -> None:
+        self._api = api = _import_bindings(setup, built)
+        self._tokens_per_block = built.tokens_per_block
+        self._streams = needs_stream(setup)
+        self._output_config = api.OutputConfig(
+            exclude_input_from_output=True,
+            return_log_probs=setup.sampling.logprobs or setup.sampling.beam_width > 1,
+            return_perf_metrics=True,
+        )
+        self._enqueued: dict[int, _Enqueued] = {}
+        self._request_ids: dict[int, int] = {}
+        self._totals = IterationTotals()
+        self._executor = api.Executor(
+            model_path=str(setup.model.folder),
+            model_type=api.ModelType.DECODER_ONLY,
+            executor_config=executor_config(api, setup, built, settings),
+        )
+        self.is_leader: bool = self._executor.can_enqueue_requests()
+
+    def start(self, call: Call) -> None:
+        request_id = self._executor.enqueue_request(self._request(call))
+        self._enqueued[request_id] = _Enqueued(call)
+        self._request_ids[call.id] = request_id
+
+    def wait(self, timeout_seconds: float) -> list[Reply]:
+        # A bare number would be taken for a request id.
+        responses = self._executor.await_responses(timeout=timedelta(seconds=timeout_seconds))
+        return [self._reply(response) for response in responses if response.request_id in self._enqueued]
+
+    def cancel(self, call_id: int) -> None:
+        if call_id in self._request_ids:
+            self._executor.cancel_request(self._forget(call_id))
+
+    def stats(self) -> ExecutorStats:
+        for iteration in self._executor.get_latest_iteration_stats():
+            self._totals.add(json.loads(iteration.to_json_str()))
+        return self._totals.stats(self._totals.scheduled_requests)
+
+    def close(self) -> None:
+        self._executor.shutdown()
+
+    def _request(self, call: Call) -> Any:
+        api, sampling, arguments = self._api, call.request.sampling, call.sampler_arguments(Sampler.CPP)
+        if sampling.beam_width > 1:
+            arguments["num_return_sequences"] = sampling.num_samples
+        guided = None
+        if constraint := call.guide:
+            kind = getattr(api.GuidedDecodingParams.GuideType, GUIDE_TYPES[constraint[0]])
+            guided = api.GuidedDecodingParams(guide_type=kind, guide=constraint[1])
+        return api.Request(
+            input_token_ids=call.prompt,
+            max_tokens=call.max_tokens,
+            streaming=self._streams,
+            sampling_config=api.SamplingConfig(beam_width=sampling.beam_width, **arguments),
+            output_config=self._output_config,
+            end_id=call.end_id,
+            stop_words=[[token] for token in call.stop_ids] or None,
+            bad_words=[[token] for token in call.banned_ids] or None,
+            guided_decoding_params=guided,
+        )
+
+    def _reply(self, response: Any) -> Reply:
+        enqueued = self._enqueued[response.request_id]
+        call = enqueued.call
+        if response.has_error():
+            self._forget(call.id)
+            return Reply(call.id, error=response.error_msg, is_rows_fault=response.error_msg.startswith(ROWS_FAULT))
+        result = response.result
+        if not result.is_final:
+            # Streamed beams come whole each time, and only the last ranking counts.
+            return Reply(call.id, self._answers(enqueued, result) if call.request.sampling.beam_width == 1 else [])
+        self._forget(call.id)
+        drafts = result.request_perf_metrics.speculative_decoding
+        self._totals.add_drafts(drafts.total_draft_tokens, drafts.total_accepted_draft_tokens)
+        is_cut = self._api.FinishReason.LENGTH in result.finish_reasons
+        return Reply(call.id, self._answers(enqueued, result), "length" if is_cut else "stop", result.decoding_iter)
+
+    def _answers(self, enqueued: _Enqueued, result: Any) -> list[dict[str, Any]]:
+        request, metrics = enqueued.call.request, result.request_perf_metrics
+        reused = metrics.kv_cache_metrics.num_reused_blocks * self._tokens_per_block  # the last may be reused in part
+        measured = {"num_reused_tokens": min(reused, len(request.input_ids) - 1), **timings(metrics)}
+        answers = [{"output_ids": ids, **measured} for ids in result.output_token_ids]
+        if request.sampling.logprobs:  # a stream's tokens are the new ones, but its log-probabilities are all so far
+            for answer, logprobs in zip(answers, result.log_probs, strict=True):
+                answer["logprobs"] = logprobs[enqueued.num_tokens :][: len(answer["output_ids"])]
+        if request.sampling.beam_width > 1:
+            for answer, total in zip(answers, result.cum_log_probs, strict=True):
+                answer["cumulative_logprob"] = total
+        enqueued.num_tokens += len(answers[0]["output_ids"])
+        return answers
+
+    def _forget(self, call_id: int) -> int:
+        request_id = self._request_ids.pop(call_id)
+        del self._enqueued[request_id]
+        return request_id
+
+
+def _import_bindings(setup: Setup, built: BuiltEngine) -> Any:
+    release = import_upstream("tensorrt_llm").__version__
+    api = import_upstream("tensorrt_llm.bindings.executor")
+    if not hasattr(api, "Executor"):
+        raise no_engines_error(release)
+    if release != built.release:
+        logger.warning("TensorRT-LLM %s built this engine, so %s may fail to load it", built.release, release)
+    counts_answers = any(map(setup.sampling.uses, ("presence_penalty", "frequency_penalty")))
+    if counts_answers and not hasattr(api.SamplingConfig, "prompt_ignore_length"):
+        raise InvalidJob(
+            f"sampling.presence_penalty and frequency_penalty need TensorRT-LLM 1.2: {release} counts the prompt too"
+        )
+    return api

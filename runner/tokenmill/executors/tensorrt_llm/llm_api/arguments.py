@@ -1,0 +1,130 @@
+"""A job's settings as arguments of `tensorrt_llm.LLM`."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.limits import checkpoint_limits
+from tokenmill.executors.protocol import Limits, Setup
+from tokenmill.executors.tensorrt_llm.common.call import Sampler
+from tokenmill.executors.tensorrt_llm.common.options import USE_BUILTIN, unhonoured_options
+from tokenmill.executors.unsupported import refuse
+
+DEFAULT_BATCH_SIZE = 2048
+DEFAULT_BATCH_TOKENS = 8192
+STREAM_INTERVAL = 16  # steps between replies, where the user is not watching
+
+# Arguments that the placement, the limits or the meaning of an option rest on, and our setting for each.
+RESERVED_OPTIONS = {
+    "model": "engine.model",
+    "tokenizer": "engine.tokenizer",
+    "dtype": "engine.dtype",
+    "trust_remote_code": "engine.trust_remote_code",
+    "load_format": "engine.weights",
+    "tensor_parallel_size": "engine.tensor_parallel",
+    "pipeline_parallel_size": "engine.pipeline_parallel",
+    "moe_expert_parallel_size": "engine.expert_parallel",
+    "max_batch_size": "engine.max_batch_size",
+    "max_num_tokens": "engine.max_batch_tokens",
+    "max_seq_len": "engine.max_sequence_tokens",
+    "enable_chunked_prefill": "engine.chunked_prefill",
+    "max_beam_width": "sampling.beam_width",
+    **dict.fromkeys(("backend", "context_parallel_size", "orchestrator_type", "sampler_type", "generation_config")),
+}
+
+
+def choose_sampler(setup: Setup, *, has_cpp_sampler: bool) -> Sampler:
+    if not has_cpp_sampler:
+        return Sampler.TORCH
+    return Sampler.EARLY_TORCH if _is_speculative(setup) or setup.sampling.top_logprobs else Sampler.CPP
+
+
+def check_job(setup: Setup, sampler: Sampler) -> None:
+    engine, config = setup.engine, setup.model.config
+    for option in engine.options.keys() & RESERVED_OPTIONS.keys():
+        remedy = f"set {RESERVED_OPTIONS[option]} instead" if RESERVED_OPTIONS[option] else "tokenmill sets it"
+        raise InvalidJob(f"engine.options.{option}: {remedy}")
+    evicts = "MAX_UTILIZATION" in str(llm_arguments(setup, sampler)["scheduler_config"])  # options may set it too
+    reasons = unhonoured_options(setup.sampling, sampler, is_speculative=_is_speculative(setup), evicts=evicts)
+    if sampler is not Sampler.TORCH:  # the C++ one raises when two rows' beams in a batch report log-probabilities
+        reasons["sampling.beam_width"] = f"it needs TensorRT-LLM 1.3 or an engine folder; {USE_BUILTIN}"
+    if engine.device == "cpu":
+        reasons["engine.device"] = f"TensorRT-LLM runs only on GPUs; {USE_BUILTIN}"
+    if engine.dtype != (stored := config.get("dtype") or config.get("torch_dtype") or "type"):
+        reasons["engine.dtype"] = f"it keeps the checkpoint's {stored}; {USE_BUILTIN}"
+    if not _is_fp8(setup.model):
+        reasons["engine.quantization"] = f"it cannot quantise at load: name an FP8 checkpoint; {USE_BUILTIN}"
+    if engine.tensor_parallel % engine.expert_parallel:
+        reasons["engine.expert_parallel"] = f"it must divide tensor_parallel, which is {engine.tensor_parallel}"
+    if engine.prefix_reuse and setup.sampling.prompt_logprobs:
+        reasons["engine.prefix_reuse"] = "a reused prefix would have no prompt_logprobs"
+    refuse(setup, reasons)
+    if setup.sampling.is_constrained and (eos_id := load_tokenizer(setup.model).eos_id) not in setup.model.eos_ids:
+        raise InvalidJob(
+            f"engine.eos_ids: on trtllm a constrained answer ends with the tokenizer's EOS, {eos_id}: add it"
+        )
+
+
+def _is_speculative(setup: Setup) -> bool:
+    return setup.engine.options.get("speculative_config") is not None
+
+
+def _is_fp8(model: ModelFiles) -> bool:
+    modelopt = model.folder / "hf_quant_config.json"
+    description = modelopt.read_text() if modelopt.is_file() else json.dumps(model.config.get("quantization_config"))
+    return "fp8" in description.lower() or "float-quantized" in description
+
+
+def job_limits(setup: Setup) -> Limits:
+    limits = checkpoint_limits(setup, DEFAULT_BATCH_SIZE)
+    if setup.engine.chunked_prefill is not False:
+        return limits
+    batch_tokens = setup.engine.max_batch_tokens or DEFAULT_BATCH_TOKENS
+    return replace(limits, max_prompt_tokens=min(limits.max_prompt_tokens, batch_tokens))
+
+
+def llm_arguments(setup: Setup, sampler: Sampler) -> dict[str, Any]:
+    """With `engine.options` on top. Sections are dicts here, so that an option changes only the keys that it names."""
+    engine, sampling, limits = setup.engine, setup.sampling, job_limits(setup)
+    cache = {
+        "enable_block_reuse": engine.prefix_reuse is not False and not sampling.prompt_logprobs,
+        "free_gpu_memory_fraction": engine.kv_fraction,
+        "max_tokens": engine.kv_tokens,
+        "dtype": engine.kv_dtype,
+    }
+    graphs = {"enable_padding": True, "max_batch_size": limits.max_batch_size}
+    arguments: dict[str, Any] = {
+        "model": str(setup.model.folder),
+        "trust_remote_code": engine.trust_remote_code,
+        "load_format": "dummy" if engine.weights == "random" else "auto",
+        "skip_tokenizer_init": not sampling.is_constrained,
+        "tensor_parallel_size": engine.tensor_parallel,
+        "pipeline_parallel_size": engine.pipeline_parallel,
+        "max_batch_size": limits.max_batch_size,
+        "max_num_tokens": engine.max_batch_tokens or DEFAULT_BATCH_TOKENS,
+        "max_seq_len": limits.max_sequence_tokens,
+        "max_beam_width": sampling.beam_width,
+        "enable_chunked_prefill": engine.chunked_prefill is not False,
+        "kv_cache_config": {key: value for key, value in cache.items() if value is not None},
+        "cuda_graph_config": None if engine.cuda_graphs is False else graphs,
+        "scheduler_config": {"capacity_scheduler_policy": (engine.scheduler_policy or "guaranteed_no_evict").upper()},
+        "stream_interval": 1 if setup.streaming else STREAM_INTERVAL,
+        "enable_iter_perf_stats": True,
+    }
+    if sampler is Sampler.CPP:
+        arguments["sampler_type"] = "TRTLLMSampler"
+    if engine.expert_parallel > 1:
+        arguments["moe_expert_parallel_size"] = engine.expert_parallel
+    if setup.num_nodes > 1:
+        arguments["gpus_per_node"] = engine.tensor_parallel * engine.pipeline_parallel // setup.num_nodes
+    if sampling.is_constrained:
+        arguments |= {"tokenizer": str(setup.model.tokenizer_folder), "guided_decoding_backend": "xgrammar"}
+    if "batch_sizes" in (engine.options.get("cuda_graph_config") or {}):  # upstream takes the list or its maximum
+        del graphs["max_batch_size"]
+    for name, value in engine.options.items():
+        is_section = isinstance(value, dict) and isinstance(arguments.get(name), dict)
+        arguments[name] = arguments[name] | value if is_section else value
+    return arguments

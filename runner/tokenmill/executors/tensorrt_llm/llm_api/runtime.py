@@ -1,0 +1,202 @@
+"""Calls to `tensorrt_llm.LLM`, each followed by an asyncio task."""
+
+import asyncio
+import queue
+import re
+import threading
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.protocol import ExecutorStats, Setup
+from tokenmill.executors.tensorrt_llm.common.call import Call, Sampler
+from tokenmill.executors.tensorrt_llm.common.metrics import IterationTotals, timings
+from tokenmill.executors.tensorrt_llm.common.runtime import Reply
+from tokenmill.executors.tensorrt_llm.common.upstream import find_installation, import_upstream
+from tokenmill.executors.tensorrt_llm.llm_api.arguments import check_job, choose_sampler, llm_arguments
+
+# A failed forward pass is a RequestError too, and only the words tell the two apart.
+ROWS_FAULT = re.compile("should not exceed|default_max_tokens|Token ID out of range|Guided decoding error")
+STATS_SECONDS = 0.05
+
+
+class LlmRuntime:
+    """Every call streams: the statistics can fall silent, and then replies are the only sign of progress."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._api = import_upstream("tensorrt_llm.llmapi")
+        self._setup = setup
+        self._sampler = choose_sampler(setup, has_cpp_sampler=_has_cpp_sampler())
+        check_job(setup, self._sampler)  # a candidate for 1.3 may have lost it, which its number did not tell
+        self._llm = self._load()
+        self._replies: queue.SimpleQueue[Reply | BaseException] = queue.SimpleQueue()
+        self._tasks: dict[int, Future[None]] = {}
+        self._running: set[int] = set()
+        self._totals = IterationTotals()
+        self._stats_task: Future[None] | None = None
+        # TensorRT-LLM's threads deliver responses only to a loop that is running at that moment.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def start(self, call: Call) -> None:
+        self._tasks[call.id] = self._schedule(self._follow(call))
+        self._stats_task = self._stats_task or self._schedule(self._follow_stats())
+
+    def wait(self, timeout_seconds: float) -> list[Reply]:
+        try:
+            first = self._replies.get(timeout=timeout_seconds)
+        except queue.Empty:
+            return []
+        replies = []
+        for reply in (first, *(self._replies.get() for _ in range(self._replies.qsize()))):
+            if isinstance(reply, BaseException):
+                raise reply
+            if reply.finish_reason is not None or reply.error is not None:
+                self._forget(reply.call_id)
+            elif reply.call_id in self._tasks:
+                self._running.add(reply.call_id)
+            replies.append(reply)
+        return replies
+
+    def cancel(self, call_id: int) -> None:
+        if task := self._forget(call_id):
+            task.cancel()
+
+    def stats(self) -> ExecutorStats:
+        return self._totals.stats(len(self._running))
+
+    def close(self) -> None:
+        self._schedule(_cancel_other_tasks()).result()
+        self._llm.shutdown()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _load(self) -> Any:
+        arguments = llm_arguments(self._setup, self._sampler)
+        llm_args = import_upstream("tensorrt_llm.llmapi.llm_args")
+        if unknown := arguments.keys() - llm_args.TorchLlmArgs.model_fields.keys():
+            raise InvalidJob(f"engine.options: tensorrt_llm.LLM has no argument {', '.join(sorted(unknown))}")
+        # As for trtllm-serve's options file: sections such as speculative_config become upstream's classes.
+        return self._api.LLM(**llm_args.update_llm_args_with_extra_dict({}, arguments))
+
+    def _schedule(self, coroutine: Coroutine[Any, Any, None]) -> Future[None]:
+        def report(task: Future[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._replies.put(error)
+
+        task = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        task.add_done_callback(report)
+        return task
+
+    def _forget(self, call_id: int) -> Future[None] | None:
+        self._running.discard(call_id)
+        return self._tasks.pop(call_id, None)
+
+    async def _follow(self, call: Call) -> None:
+        try:
+            output = self._llm.generate_async(call.prompt, self._sampling_params(call), streaming=True)
+        except (ValueError, self._api.RequestError) as error:
+            return self._replies.put(Reply(call.id, error=str(error), is_rows_fault=True))
+        num_seen = 0
+        try:
+            async for _ in output:
+                if output.finished:
+                    self._replies.put(_last_reply(call, output, num_seen))
+                elif call.request.sampling.beam_width > 1:
+                    self._replies.put(Reply(call.id))
+                    for completion in output.outputs:  # or these would stay with a rank that another beam takes
+                        completion.logprobs.clear()
+                else:
+                    self._replies.put(Reply(call.id, _answers(call, output, num_seen)))
+                    num_seen = len(output.outputs[0].token_ids)
+        except self._api.RequestError as error:
+            self._replies.put(Reply(call.id, error=str(error), is_rows_fault=bool(ROWS_FAULT.search(str(error)))))
+        except asyncio.CancelledError:
+            output.abort()
+            raise
+
+    async def _follow_stats(self) -> None:
+        # After a time-out, a worker in this process is silent until the next call. Asking a remote one blocks.
+        is_here = self._setup.engine.tensor_parallel * self._setup.engine.pipeline_parallel == 1
+        while True:
+            async for iteration in self._llm.get_stats_async(timeout=24 * 3600 if is_here else STATS_SECONDS):
+                self._totals.add(iteration)
+                if drafts := iteration.get("specDecodingStats"):
+                    self._totals.add_drafts(drafts["numDraftTokens"], drafts["numAcceptedTokens"])
+            await asyncio.sleep(STATS_SECONDS)
+
+    def _sampling_params(self, call: Call) -> Any:
+        sampling, arguments = call.request.sampling, call.sampler_arguments(self._sampler)
+        if sampling.beam_width > 1:
+            arguments |= {"use_beam_search": True, "best_of": sampling.beam_width, "n": sampling.num_samples}
+        if sampling.logprobs or sampling.top_logprobs or sampling.beam_width > 1:
+            least = 0 if self._sampler is Sampler.TORCH else 1  # before 1.3, 0 means off
+            arguments["logprobs"] = max(sampling.top_logprobs, least)
+        if sampling.prompt_logprobs and not call.opening:
+            arguments["prompt_logprobs"] = sampling.top_logprobs
+        if constraint := call.guide:
+            arguments["guided_decoding"] = self._api.GuidedDecodingParams(**dict([constraint]))
+        return self._api.SamplingParams(
+            max_tokens=max(call.max_tokens, 1),
+            end_id=call.end_id,
+            stop_token_ids=call.stop_ids,
+            bad_token_ids=call.banned_ids,
+            include_stop_str_in_output=True,
+            detokenize=False,
+            return_perf_metrics=True,
+            **arguments,
+        )
+
+
+def _has_cpp_sampler() -> bool:
+    installation = find_installation()
+    has_choice = hasattr(import_upstream("tensorrt_llm.llmapi.llm_args"), "SamplerType")
+    return installation is not None and installation.has_engines and has_choice
+
+
+async def _cancel_other_tasks() -> None:
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:  # again, as a timed wait can swallow a cancellation
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=STATS_SECONDS)
+
+
+def _last_reply(call: Call, output: Any, num_seen: int) -> Reply:
+    reasons = {completion.finish_reason for completion in output.outputs}
+    if not reasons <= {"stop", "length"}:  # as when it shuts itself down
+        return Reply(call.id, error=f"TensorRT-LLM broke the request off: {reasons}")
+    reason: Literal["stop", "length"] = "length" if "length" in reasons else "stop"
+    return Reply(call.id, _answers(call, output, num_seen), reason, output.decoding_iter)
+
+
+def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:
+    """What is new after the first `num_seen` tokens."""
+    request, sampling = call.request, call.request.sampling
+    answers = []
+    for completion in output.outputs:
+        ids = completion.token_ids[num_seen:]
+        answer = {"output_ids": ids, "num_reused_tokens": output.cached_tokens}
+        answer |= timings(completion.request_perf_metrics)
+        if sampling.logprobs or sampling.top_logprobs:
+            answer |= _logprob_columns(ids, completion.logprobs[num_seen:], sampling.top_logprobs)
+        if sampling.beam_width > 1:
+            answer["cumulative_logprob"] = completion.cumulative_logprob
+        if sampling.prompt_logprobs and not (call.opening or num_seen):  # entry i scores token i + 1
+            ids = request.input_ids[1:].tolist()
+            scores = _logprob_columns(ids, completion.prompt_logprobs, sampling.top_logprobs)
+            answer |= {f"prompt_{name}": [None, *values] for name, values in scores.items()}
+        answers.append(answer)
+    return answers
+
+
+def _logprob_columns(ids: list[int], entries: Sequence[dict[int, Any]], top: int) -> dict[str, list[Any]]:
+    """An entry maps the likeliest tokens, and the chosen one, to their `Logprob`."""
+    scores = [{token: value.logprob for token, value in entry.items()} for entry in entries[: len(ids)]]
+    columns: dict[str, list[Any]] = {}
+    if top:
+        ranked = [sorted(score.items(), key=lambda item: -item[1])[:top] for score in scores]
+        columns["top_ids"] = [[token for token, _ in best] for best in ranked]
+        columns["top_logprobs"] = [[logprob for _, logprob in best] for best in ranked]
+        for token, score in zip(ids, scores, strict=True):  # 1.2 leaves out a greedy choice that tied with the best
+            score.setdefault(token, max(score.values()))
+    return columns | {"logprobs": [score[token] for token, score in zip(ids, scores, strict=True)]}

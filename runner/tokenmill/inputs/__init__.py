@@ -1,0 +1,1 @@
+"""The files that a job reads, as one numbered sequence of rows."""

@@ -1,0 +1,255 @@
+"""The input as one numbered sequence of rows, read in windows of bounded size."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.errors import InvalidJob, JobFailed, TokenmillError
+from tokenmill.inputs.arrays import Flags
+from tokenmill.inputs.columns import common_field, conform, plain_field
+from tokenmill.inputs.files import InputFile, find_files
+from tokenmill.inputs.formats import Reader, Wanted
+from tokenmill.inputs.formats.binary import ArrowReader, NpyReader, ParquetReader
+from tokenmill.inputs.formats.records import WHOLE_NUMBER, RecordReader, widen
+from tokenmill.inputs.layout import Layout, lay_out
+from tokenmill.job.spec import Job
+from tokenmill.rows.template import variable_name
+from tokenmill.store.digest import SAMPLED_BLOCKS, sampled_digest
+
+MIN_SCANNED_ROWS = 100_000
+"""With `input.limit`, text files are scanned for their columns only this far, or to the limit."""
+
+_BINARY_READERS: dict[str, Callable[[InputFile], Reader]] = {
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "npy": NpyReader,
+}
+_BLOCK_BYTES = 2**24
+_PLAN_BYTES_PER_ROW = 256
+_MANY_FILES = 1000
+_THREADS = 8
+_ROWS_SNIFFED = 16
+_LIST_AS_TEXT = r"""(?s)^\[\s*(\d[\d\s,]*|\{\s*["'](role|content)["'].*)\]\s*$"""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    _job: Job
+    files: list[InputFile]
+    _readers: list[tuple[InputFile, Reader]]
+    """Of the files that have rows."""
+    layout: Layout
+    num_rows: int
+
+    def fingerprint(self) -> dict[str, str]:
+        """What the results depend on, in entries that can be named when they change."""
+
+        def digest(file: InputFile) -> str:
+            with _blaming(file), file.open() as source:
+                return sampled_digest(source, SAMPLED_BLOCKS if len(self.files) <= _MANY_FILES else 3)
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            files = {
+                f"file {file.name}": text for file, text in zip(self.files, pool.map(digest, self.files), strict=True)
+            }
+        layout = self.layout
+        return files | {
+            "prompt": ", ".join(layout.prompt_columns),
+            "option columns": ", ".join(f"{option}={name}" for option, name in sorted(layout.option_columns.items())),
+            "carried columns": ", ".join(f"{name}: {layout.schema.field(name).type}" for name in layout.carried),
+        }
+
+    def windows(self, wanted: Wanted | None = None) -> Iterator[pa.Table]:
+        """The wanted rows in input order. A window is several batches: take from it with `take_rows`."""
+        limit, window = self._job.input.window_mb * 2**20, _Window()
+        for whole in self._batches(wanted or (lambda start, stop: np.ones(stop - start, np.bool_))):
+            row_size = whole.nbytes / len(whole) + _PLAN_BYTES_PER_ROW
+            step = max(1, int(limit / row_size))
+            for batch in (whole.slice(start, step) for start in range(0, len(whole), step)):
+                size = int(row_size * len(batch))
+                if window.size and (window.size + size > limit or batch.schema != window.schema):
+                    yield window.take()
+                window.add(batch, size)
+        if window.size:
+            yield window.take()
+
+    def _batches(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
+        layout, first_row = self.layout, 0
+        fields = [field.with_name(name) for field, name in zip(layout.schema, layout.input_names, strict=True)]
+        schema = layout.schema.insert(0, pa.field("row", pa.int64()))
+
+        def wanted_in_file(first_row: int, start: int, stop: int) -> Flags:
+            flags = np.zeros(stop - start, np.bool_)
+            if (count := min(stop, self.num_rows - first_row) - start) > 0:
+                flags[:count] = wanted(first_row + start, first_row + start + count)
+            return flags
+
+        for file, reader in self._readers:
+            wanted_here = partial(wanted_in_file, first_row)
+            if not (everything := wanted_here(0, reader.num_rows)).any():
+                first_row += reader.num_rows
+                continue
+            end, reached = reader.num_rows - int(everything[::-1].argmax()), 0
+            del everything
+            with _blaming(file, JobFailed):
+                for start, batch in reader.batches(pa.schema(fields), wanted_here):
+                    reached = start + len(batch)
+                    if (flags := wanted_here(start, reached)).any():
+                        rows = pa.array(np.arange(first_row + start, first_row + reached))
+                        batch = pa.record_batch([rows, *conform(batch, fields, file.partitions)], schema=schema)
+                        yield self._narrow(batch if flags.all() else batch.filter(flags))
+                    if reached >= end:
+                        break
+                else:
+                    raise ValueError("it has fewer rows than when the job started")
+            first_row += reader.num_rows
+
+    def _narrow(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Most tools write ids and masks as int64. A window holds far more of them in types that just fit."""
+        if self.layout.kind != "ids":
+            return batch
+        for name, item in ((self.layout.prompt_column, pa.int32()), (self.layout.mask_column, pa.int8())):
+            if name is not None and batch.schema.field(name).type.value_type in (pa.int64(), pa.uint64()):
+                try:
+                    narrow = batch[name].cast(pa.list_(item))
+                except pa.ArrowInvalid:
+                    continue
+                batch = batch.set_column(batch.schema.get_field_index(name), name, narrow)
+        return batch
+
+
+class _Window:
+    """Joins batches into blocks as they come, since joining a whole window at once would hold it twice."""
+
+    def __init__(self) -> None:
+        self.schema: pa.Schema | None = None
+        self.size = self._loose_size = 0
+        self._blocks: list[pa.Table] = []
+        self._loose: list[pa.RecordBatch] = []
+
+    def add(self, batch: pa.RecordBatch, size: int) -> None:
+        self._loose.append(batch)
+        self.schema, self.size, self._loose_size = batch.schema, self.size + size, self._loose_size + size
+        if self._loose_size >= _BLOCK_BYTES:
+            self._close_block()
+
+    def take(self) -> pa.Table:
+        """All that was added, which it then lets go."""
+        self._close_block()
+        table, self._blocks, self.size = pa.concat_tables(self._blocks), [], 0
+        return table
+
+    def _close_block(self) -> None:
+        if self._loose:
+            self._blocks.append(pa.Table.from_batches(self._loose).combine_chunks())
+        self._loose, self._loose_size = [], 0
+        pa.default_memory_pool().release_unused()  # or it keeps the last window's pages beside the next one's
+
+
+def open_dataset(job: Job) -> Dataset:
+    """Looks at every file, so that a bad one is found before a model loads."""
+    files = find_files(job)
+    readers = [(file, reader) for file, reader in _open_readers(files, job) if reader.num_rows]
+    if not readers:
+        raise InvalidJob(f"input.path: there are no rows in {', '.join(job.input.path)}")
+    partitions = _partition_fields(file for file, _ in readers)
+    schema = _common_schema(readers)
+    schema = pa.schema([*schema, *(field for field in partitions if field.name not in schema.names)])
+    try:
+        layout = lay_out(schema, {field.name for field in partitions}, job)
+    except InvalidJob as error:
+        raise InvalidJob(f"{readers[0][0].shown}: {error}") from None
+    _check_files(readers, layout)
+    num_rows = sum(reader.num_rows for _, reader in readers)
+    if layout.kind == "text":
+        _refuse_lists_as_text(Dataset(job, files, readers, layout, min(num_rows, _ROWS_SNIFFED)))
+    return Dataset(job, files, readers, layout, min(num_rows, job.input.limit or num_rows))
+
+
+@contextmanager
+def _blaming(file: InputFile, when_unreachable: type[TokenmillError] = InvalidJob) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise when_unreachable(f"{file.shown}: {error}") from None
+    except (ValueError, pa.ArrowException) as error:
+        raise InvalidJob(f"{file.shown}: {error}") from None
+
+
+def _open_readers(files: list[InputFile], job: Job) -> Iterator[tuple[InputFile, Reader]]:
+    def open_binary(file: InputFile) -> Reader | None:
+        with _blaming(file):
+            return _BINARY_READERS[file.format](file) if file.format in _BINARY_READERS else None
+
+    enough_rows = max(job.input.limit or math.inf, MIN_SCANNED_ROWS)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for file, reader in zip(files, pool.map(open_binary, files), strict=True):
+            if reader is None:
+                if enough_rows <= 0:
+                    continue
+                with _blaming(file):
+                    reader = RecordReader(file, job, enough_rows)
+            enough_rows -= reader.num_rows
+            yield file, reader
+
+
+def _refuse_lists_as_text(head: Dataset) -> None:
+    """Ids or chats that were saved as strings would be tokenised, brackets and all."""
+    name = head.layout.prompt_column
+    if pc.all(pc.match_substring_regex(next(head.windows())[name], _LIST_AS_TEXT)).as_py():
+        raise InvalidJob(
+            f"input.column: {name} holds lists written as text. To have them read as lists, call the column input_ids "
+            f'or messages. To send them as text, set input.template: "{{{{ {variable_name(name)} }}}}"'
+        )
+
+
+def _common_schema(readers: list[tuple[InputFile, Reader]]) -> pa.Schema:
+    """A column whose files disagree keeps its first type here; that matters only if the job uses it."""
+    family = _text_family(readers)
+    fields: dict[str, pa.Field] = {}
+    for file, reader in readers:
+        if len(set(reader.schema.names)) < len(reader.schema):
+            raise InvalidJob(f"{file.shown}: two columns have the same name, among {', '.join(reader.schema.names)}")
+        for field in map(plain_field, reader.schema):
+            known = fields.get(field.name, field)
+            if family:
+                fields[field.name] = widen(known, field, is_table=family == "table")
+            else:
+                fields[field.name] = common_field(known, field) or known
+    return pa.schema(fields.values())
+
+
+def _text_family(readers: list[tuple[InputFile, Reader]]) -> str | None:
+    """Among text files of one family, types never clash: a column can always be kept as text."""
+    formats = {file.format for file, _ in readers}
+    return "table" if formats <= {"csv", "tsv"} else "json" if formats <= {"json", "jsonl"} else None
+
+
+def _partition_fields(files: Iterable[InputFile]) -> list[pa.Field]:
+    is_number: dict[str, bool] = {}
+    for file in files:
+        for key, value in file.partitions.items():
+            is_number[key] = is_number.get(key, True) and (value is None or bool(WHOLE_NUMBER.fullmatch(value)))
+    return [pa.field(key, pa.int64() if number else pa.string()) for key, number in is_number.items()]
+
+
+def _check_files(readers: list[tuple[InputFile, Reader]], layout: Layout) -> None:
+    all_text = _text_family(readers) is not None
+    for file, reader in readers:
+        own = {field.name: plain_field(field) for field in reader.schema}
+        for field, name in zip(layout.schema, layout.input_names, strict=True):
+            if name not in own:
+                if layout.kind != "template" and field.name == layout.prompt_column and name not in file.partitions:
+                    raise InvalidJob(f"{file.shown}: it lacks the prompt column, {name}. It has: {', '.join(own)}")
+            elif not all_text and common_field(field.with_name(name), own[name]) is None:
+                raise InvalidJob(
+                    f"{file.shown}: the column {name} is {own[name].type} here, but {field.type} in the files before. "
+                    "If the job does not need it, leave it out of output.columns"
+                )

@@ -1,0 +1,190 @@
+"""Decides what each input column is for."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import pyarrow as pa
+
+from tokenmill.errors import InvalidJob
+from tokenmill.inputs.columns import holds_json
+from tokenmill.job.diagnostics import did_you_mean
+from tokenmill.job.spec import Job
+from tokenmill.rows.template import Template, variable_name
+
+PromptKind = Literal["ids", "text", "chat", "json", "template"]
+
+# All are reserved in every job, so that a column called `logprobs` is never an earlier job's.
+RESULT_COLUMNS = frozenset(
+    {"row", "sample", "output_ids", "output_text", "finish_reason", "error_code", "error"}
+    | {"num_prompt_tokens", "num_output_tokens", "logprobs", "cumulative_logprob", "top_ids", "top_logprobs"}
+    | {"prompt_logprobs", "prompt_top_ids", "prompt_top_logprobs"}
+)
+MASK = "attention_mask"
+_ID_NAMES = ("input_ids", "prompt_token_ids", "prompt_ids", "token_ids")
+LIST_NAMES = (*_ID_NAMES, "messages")
+"""Strings in these columns are lists written as JSON, never prompts to be tokenised as they are."""
+PROMPT_NAMES = (*LIST_NAMES, "tokens", "prompt", "text")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a rank needs to know of the input. Columns go by the names that they have in windows and results."""
+
+    schema: pa.Schema
+    """The columns that are read. A window has `row` in front of them, and may hold its ids in a narrower type."""
+    input_names: tuple[str, ...]
+    """What the input calls each of them."""
+    kind: PromptKind
+    """A `json` prompt is ids, text or chat from row to row."""
+    prompt_columns: dict[str, str]
+    """The prompt's one column, or a template's in the order of their use, by the name that the job knows them by."""
+    mask_column: str | None
+    option_columns: dict[str, str]
+    """The column of each sampling option that varies by row."""
+    carried: tuple[str, ...]
+    is_text: bool
+    """Whether the prompts need a tokenizer."""
+
+    @property
+    def prompt_column(self) -> str:
+        return next(iter(self.prompt_columns.values()))
+
+
+def lay_out(schema: pa.Schema, partition_keys: set[str], job: Job) -> Layout:
+    def require(name: str, setting: str, names: list[str] = schema.names) -> str:
+        if name not in names:
+            listing = ", ".join(names[:50])
+            raise InvalidJob(f"{setting}: the input has no column {name}.{did_you_mean(name, names)} It has: {listing}")
+        return name
+
+    options = {option: require(name, f"sampling.{option}") for option, name in job.sampling.columns.items()}
+    if "max_tokens" not in job.sampling.model_fields_set and (lengths := _benchmark_lengths(schema)):
+        options.setdefault("max_tokens", lengths)
+
+    if job.input.template is not None:
+        variables = {variable_name(name): name for name in schema.names} | {
+            name: name for name in schema.names if name.isidentifier()
+        }
+        used = Template(job.input.template).columns(list(variables))
+        prompt = {name: variables[require(name, "input.template", list(variables))] for name in used}
+        kind: PromptKind = "template"
+    else:
+        column = job.input.column or _evident_prompt(schema, {MASK, *partition_keys, *options.values()})
+        prompt = {column: require(column, "input.column")}
+        if (found := _prompt_kind(schema.field(column), is_named=True)) is None:
+            raise InvalidJob(
+                f"input.column: {column} is {schema.field(column).type}, but a prompt is a list of integers, a string, "
+                "or a list of messages with role and content. For anything else, write an input.template"
+            )
+        kind = found
+
+    mask = _mask_of(next(iter(prompt)), kind, schema) if kind in ("ids", "json") else None
+    is_padded = mask is not None or job.input.pad_id is not None
+    is_text = kind != "ids" and not (kind == "json" and (is_padded or next(iter(prompt)) in _ID_NAMES))
+    if is_text and is_padded:
+        raise InvalidJob("input.pad_id: the prompts are text, not token ids")
+    if job.output.columns is None:
+        carried = [name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)]
+    else:
+        carried = [require(name, "output.columns") for name in dict.fromkeys(job.output.columns)]
+
+    needed = {*prompt.values(), *options.values(), *carried, mask}
+    names = _free_names(schema.names)
+    return Layout(
+        schema=pa.schema(field.with_name(names[field.name]) for field in schema if field.name in needed),
+        input_names=tuple(name for name in schema.names if name in needed),
+        kind=kind,
+        prompt_columns={variable: names[name] for variable, name in prompt.items()},
+        mask_column=mask,
+        option_columns={option: names[name] for option, name in options.items()},
+        carried=tuple(names[name] for name in carried),
+        is_text=is_text,
+    )
+
+
+def _prompt_kind(field: pa.Field, is_named: bool) -> PromptKind | None:
+    """A column that the job or a convention names gets the benefit of the doubt: its rows are judged one by one."""
+    if holds_json(field):
+        return "json" if is_named else None
+    if pa.types.is_string(field.type):
+        return "json" if field.name in LIST_NAMES else "text"
+    if not pa.types.is_list(field.type):
+        return None
+    item = field.type.value_type
+    if pa.types.is_integer(item) or (is_named and (pa.types.is_floating(item) or pa.types.is_null(item))):
+        return "ids"
+    return "chat" if pa.types.is_struct(item) and {"role", "content"} <= {member.name for member in item} else None
+
+
+def _evident_prompt(schema: pa.Schema, taken: set[str]) -> str:
+    free = [field for field in schema if field.name not in taken and not _PANDAS_INDEX.fullmatch(field.name)]
+    candidates: list[str] = [field.name for field in free if _prompt_kind(field, field.name in PROMPT_NAMES)]
+    conventional = [name for name in candidates if name.lower() in PROMPT_NAMES]
+    if {"output_ids", "finish_reason"} <= set(schema.names):  # an earlier job's prompts, or its answers?
+        candidates = [name for name in candidates if name not in ("finish_reason", "error_code", "error")]
+    elif "input_ids" in candidates:
+        return "input_ids"
+    elif len(conventional) == 1:
+        return conventional[0]
+    if len(candidates) == 1 and _stands_alone(schema.field(candidates[0]), free):
+        return candidates[0]
+    columns = ", ".join(f"{field.name} ({field.type})" for field in list(schema)[:50])
+    if candidates:
+        listing = ", ".join(map(repr, candidates))
+        raise InvalidJob(
+            f"input.column: say which column is the prompt. The candidates are {listing}. The input has: {columns}"
+        )
+    raise InvalidJob(f"input.column: no column holds token ids, text or chat messages. The input has: {columns}")
+
+
+def _stands_alone(candidate: pa.Field, fields: list[pa.Field]) -> bool:
+    """The only candidate may still be a key, or a headerless file's first row, or beside a prompt of an odd type."""
+    others = [field for field in fields if field.name != candidate.name]
+    if any(field.name.lower() in PROMPT_NAMES for field in others):
+        return False
+    if not pa.types.is_string(candidate.type):
+        return True
+    looks_like_key = re.fullmatch(r"(?i)(.*_)?(id|uuid|key)", candidate.name)
+    has_header = all(re.fullmatch(r"[^\W\d][\w-]*", field.name) for field in fields)
+    return has_header and not looks_like_key and not any(field.type.num_fields or holds_json(field) for field in others)
+
+
+def _mask_of(prompt: str, prompt_kind: PromptKind, schema: pa.Schema) -> str | None:
+    """`attention_mask` belongs to `input_ids` where there is one, as `chosen_attention_mask` to `chosen_input_ids`."""
+    if prompt.endswith("input_ids") and prompt.replace("input_ids", MASK) in schema.names:
+        name = prompt.replace("input_ids", MASK)
+    elif MASK in schema.names and "input_ids" not in schema.names and prompt != "output_ids":
+        name = MASK
+    else:
+        return None
+    kind = schema.field(name).type
+    if pa.types.is_null(kind):
+        return None
+    if prompt_kind == "ids" and not (pa.types.is_list(kind) and pa.types.is_primitive(kind.value_type)):
+        raise InvalidJob(f"the column {name} is {kind}, not a list of 0 and 1")
+    return name
+
+
+def _benchmark_lengths(schema: pa.Schema) -> str | None:
+    """The column in which trtllm-bench or gptManagerBenchmark gives each answer's length."""
+    names = set(schema.names)
+    if {"task_id", "output_tokens"} <= names and pa.types.is_integer(schema.field("output_tokens").type):
+        lengths = "output_tokens"
+    elif {"input_ids", "output_len"} <= names and pa.types.is_integer(schema.field("output_len").type):
+        lengths = "output_len"
+    else:
+        return None
+    return None if "finish_reason" in names else lengths
+
+
+def _free_names(input_names: list[str]) -> dict[str, str]:
+    taken, names = {*RESULT_COLUMNS, *input_names}, {}
+    for name in input_names:
+        free = name
+        while name in RESULT_COLUMNS and free in taken:
+            free = f"source_{free}"
+        taken.add(free)
+        names[name] = free
+    return names

@@ -1,0 +1,1 @@
+"""The stats as people read them: the status, the closing summary and report.html."""

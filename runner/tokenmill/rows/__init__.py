@@ -1,0 +1,1 @@
+"""The way of a row outside the engine: plan, prepare and finish."""

@@ -1,0 +1,204 @@
+"""Turns completions and their input rows into result rows."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.executors.batches import TOKEN_IDS, logprob_fields
+from tokenmill.inputs.arrays import (
+    Flags,
+    Ints,
+    Ragged,
+    keep_first,
+    list_lengths,
+    offsets_of,
+    ranges,
+    row_bytes,
+    split_by_size,
+    to_flags,
+)
+from tokenmill.inputs.layout import Layout
+from tokenmill.job.sampling import Sampling
+from tokenmill.job.spec import Job
+from tokenmill.rows.pending import PendingRows
+from tokenmill.rows.prepare import Prepared
+from tokenmill.rows.stops import cut_at_stop_string, stop_token_counts
+
+PIECE_BYTES = 2**23
+_SHARED_ROW_BYTES = 2**16
+_PER_TOKEN_COLUMNS = ("logprobs", "top_ids", "top_logprobs")
+_STOP_OPTIONS = frozenset({"stop", "stop_ids", "stop_sequences", "ignore_eos", "keep_stop", "beam_width"})
+
+
+def result_schema(job: Job, layout: Layout) -> pa.Schema:
+    has_text = layout.is_text if job.output.text is None else job.output.text
+    logprobs = logprob_fields(job.sampling)
+    fields = {
+        "row": pa.int64(),
+        "sample": pa.int32(),
+        "output_ids": TOKEN_IDS,
+        **({"output_text": pa.string()} if has_text else {}),
+        "finish_reason": pa.string(),
+        "error_code": pa.string(),
+        "error": pa.string(),
+        "num_prompt_tokens": pa.int32(),
+        "num_output_tokens": pa.int32(),
+        **logprobs,
+        **{name: layout.schema.field(name).type for name in layout.carried},
+    }
+    metadata = {}
+    if logprobs:
+        metadata["tokenmill.logprobs"] = "tempered" if job.sampling.tempered_logprobs else "raw"
+    if job.engine.weights == "random":
+        metadata["tokenmill.weights"] = "random"
+    return pa.schema(fields, metadata=metadata or None)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Whole rows, each with its samples together and in order."""
+
+    results: pa.Table
+    completions: pa.RecordBatch
+    """The lines that they were made from."""
+    num_truncated: int
+
+
+class Finisher:
+    def __init__(self, job: Job, layout: Layout, model: ModelFiles) -> None:
+        self.schema = result_schema(job, layout)
+        self._job, self._layout, self._eos_ids = job, layout, model.eos_ids
+        self._has_text = "output_text" in self.schema.names
+        self._tokenizer = load_tokenizer(model) if self._has_text or job.sampling.uses("stop") else None
+        self._held = PendingRows()
+        self._sampling_of = lru_cache(4096)(lambda options: job.sampling.for_row(json.loads(options)))
+
+    @property
+    def held_bytes(self) -> int:
+        return self._held.nbytes
+
+    def hold(self, prepared: Prepared) -> None:
+        chunk, facts = prepared.chunk, prepared.facts
+        columns = {
+            name: facts[name] for name in facts.column_names if name != "prompt" or self._job.output.include_prompt
+        }
+        columns |= {"row": chunk["row"], "num_prompt_tokens": pc.list_value_length(facts["prompt"])}
+        columns |= {f"carried.{name}": chunk[name].cast(self.schema.field(name).type) for name in self._layout.carried}
+        self._held.add(pa.table(columns).combine_chunks())
+
+    def forget(self, rows: Iterable[int]) -> None:
+        self._held.drop(list(map(int, rows)))
+
+    def finish(self, completions: pa.RecordBatch) -> Iterator[Finished]:
+        """Takes all the lines of some held rows, and lets those rows go. Lines that only stream tokens are skipped."""
+        if completions["finish_reason"].null_count:
+            completions = completions.filter(completions["finish_reason"].is_valid())
+        if not len(completions):
+            return
+        line_rows = completions["row"].to_numpy()
+        bounds = np.flatnonzero(np.diff(line_rows, prepend=-1, append=-1))
+        rows, counts = line_rows[bounds[:-1]].tolist(), np.diff(bounds)
+        sizes = self._held.sizes(rows) * np.maximum(counts, self._job.sampling.num_samples)
+        sizes += np.add.reduceat(row_bytes(pa.table(completions)), bounds[:-1])
+        for start, stop in split_by_size(sizes, PIECE_BYTES):
+            inputs = self._held.take(rows[start:stop])
+            self._held.drop(rows[start:stop])
+            lines = completions.slice(bounds[start], bounds[stop] - bounds[start])
+            num_truncated = int(inputs["truncated"].to_numpy().sum())
+            yield Finished(self._results(lines, counts[start:stop], inputs), lines, num_truncated)
+
+    def _results(self, lines: pa.RecordBatch, counts: Ints, inputs: pa.Table) -> pa.Table:
+        # A row that failed is one line, but has a result for each of its samples.
+        is_error, firsts = to_flags(pc.equal(lines["finish_reason"], "error")), offsets_of(counts)[:-1]
+        failed = np.logical_or.reduceat(is_error, firsts)
+        if failed.any():
+            errors = np.flatnonzero(is_error)
+            firsts[failed] = errors[np.searchsorted(errors, firsts[failed])]
+            counts = np.where(failed, inputs["num_samples"].to_numpy(), counts)
+        samples, owner = ranges(np.zeros_like(counts), counts), np.repeat(np.arange(len(counts)), counts)
+        is_error = failed[owner]
+        if failed.any():
+            lines = lines.take(firsts[owner] + np.where(is_error, 0, samples))
+
+        columns = {name: lines[name] for name in ("row", "error_code", "error")}
+        columns |= {
+            "sample": pa.array(samples, pa.int32()),
+            "num_prompt_tokens": inputs["num_prompt_tokens"].take(owner),
+        }
+        columns |= self._answers(lines, is_error, inputs, owner)
+        for name in self._layout.carried:
+            columns[name] = _repeat(inputs[f"carried.{name}"], counts, owner)
+        return pa.table([columns[name] for name in self.schema.names], schema=self.schema)
+
+    def _answers(self, lines: pa.RecordBatch, is_error: Flags, inputs: pa.Table, owner: Ints) -> dict[str, Any]:
+        ids, stopped = Ragged.of(lines["output_ids"]), to_flags(pc.equal(lines["finish_reason"], "stop")).copy()
+        lengths, is_beam = np.where(is_error, 0, ids.lengths), np.zeros(len(lines), np.bool_)
+        groups = self._group_by_options(inputs, owner, is_error)
+        for sampling, group in groups:
+            is_beam[group] = sampling.beam_width > 1
+            if not sampling.keep_stop:
+                ended = group[stopped[group]]
+                lengths[ended] -= stop_token_counts(ids, ended, sampling, self._eos_ids)
+        ids = ids.cut(np.zeros_like(lengths), lengths)
+
+        prompts = Ragged.of(inputs["prompt"].take(owner).combine_chunks()) if self._job.output.include_prompt else None
+        columns: dict[str, Any] = {}
+        if self._tokenizer is not None:
+            answers = [ids[line].tolist() for line in range(len(lines))]
+            texts = whole = self._tokenizer.decode(answers)
+            if prompts is not None and self._has_text:  # decoded as one, for the space between the two
+                whole = self._tokenizer.decode([prompts[line].tolist() + rest for line, rest in enumerate(answers)])
+            for sampling, group in groups:
+                for line in group.tolist() if sampling.stop else ():
+                    if cut := cut_at_stop_string(answers[line], texts[line], sampling, self._tokenizer):
+                        whole[line] = whole[line][: len(whole[line]) - len(texts[line]) + cut[1]]
+                        lengths[line], stopped[line] = cut[0], True
+            ids = ids.cut(np.zeros_like(lengths), lengths)
+            columns["output_text"] = pa.array(whole, pa.string(), mask=is_error)
+
+        columns["output_ids"] = (ids if prompts is None else _join(prompts, ids, is_error)).to_ids(nulls=is_error)
+        columns["num_output_tokens"] = pa.array(lengths, pa.int32())
+        columns["finish_reason"] = pc.if_else(pa.array(stopped), "stop", lines["finish_reason"])
+        for name in logprob_fields(self._job.sampling):
+            columns[name] = keep_first(lines[name], lengths) if name in _PER_TOKEN_COLUMNS else lines[name]
+        if "logprobs" in columns:
+            chosen = columns["logprobs"]
+            line_of = np.repeat(np.arange(len(lines)), list_lengths(chosen))
+            sums = pa.array(np.bincount(line_of, Ragged.of(chosen).values, len(lines)), pa.float64(), mask=is_error)
+            columns["cumulative_logprob"] = pc.if_else(pa.array(is_beam), lines["cumulative_logprob"], sums)
+        return columns
+
+    def _group_by_options(self, inputs: pa.Table, owner: Ints, is_error: Flags) -> list[tuple[Sampling, Ints]]:
+        """The lines that did not fail, by the options that decide how they end."""
+        lines = np.flatnonzero(~is_error)
+        if _STOP_OPTIONS.isdisjoint(self._layout.option_columns):
+            return [(self._job.sampling, lines)]
+        options, groups = inputs["options"].to_pylist(), dict[str, list[int]]()
+        for line in lines.tolist():
+            groups.setdefault(options[owner[line]] or "{}", []).append(line)
+        return [(self._sampling_of(text), np.array(group)) for text, group in groups.items()]
+
+
+def _repeat(column: pa.ChunkedArray, counts: Ints, owner: Ints) -> pa.ChunkedArray:
+    """Each value once for each of its row's samples. Large values are shared among them, not copied."""
+    if len(owner) == len(counts):
+        return column
+    values = column.combine_chunks()
+    if values.nbytes < _SHARED_ROW_BYTES * len(values):
+        return column.take(owner)
+    return pa.chunked_array([values.slice(index, 1) for index in owner.tolist()], column.type)
+
+
+def _join(prompts: Ragged, answers: Ragged, is_error: Flags) -> Ragged:
+    starts = np.stack([prompts.offsets[:-1], answers.offsets[:-1] + len(prompts.values)], axis=1)
+    lengths = np.stack([np.where(is_error, 0, prompts.lengths), answers.lengths], axis=1)
+    values = np.concatenate([prompts.values, answers.values])[ranges(starts.ravel(), lengths.ravel())]
+    return Ragged(values, offsets_of(lengths.sum(axis=1)))

@@ -1,0 +1,124 @@
+"""Turns a chunk of input rows into requests. A bad row becomes an error here, and never reaches an engine."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.batches import REQUESTS, completion_schema, error_completion, pack_completions
+from tokenmill.executors.protocol import Limits
+from tokenmill.inputs.arrays import Flags, Ints, Ragged, offsets_of, ranges
+from tokenmill.inputs.layout import Layout
+from tokenmill.job.spec import Job
+from tokenmill.rows.options import OptionReader
+from tokenmill.rows.prompts import Problems, PromptReader
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Each row of the chunk is in `requests` or in `errors`, in the chunk's order."""
+
+    requests: pa.RecordBatch
+    errors: pa.RecordBatch
+    """Completions, to be finished like an executor's."""
+    chunk: pa.Table
+    facts: pa.Table
+    """For each row of the chunk: `prompt` as it runs (null on a bad row), `options`, `num_samples` and `truncated`."""
+
+
+def check_model_fits(job: Job, layout: Layout, model: ModelFiles) -> None:
+    """Refuse now what would fail every row."""
+    if not (layout.is_text or job.output.text or job.sampling.uses("stop")):
+        return
+    tokenizer = load_tokenizer(model)
+    if job.input.chat_options and (layout.kind == "text" or isinstance(job.input.template, str)):
+        raise InvalidJob(
+            "input.chat_options: the prompts are plain text, which gets no chat template. "
+            "To make chats of them, write input.template as a list of role and content"
+        )
+    if job.input.chat_options and tokenizer.chat_template:
+        tokenizer.chat_template.check_options(job.input.chat_options)
+    if (layout.kind == "chat" or isinstance(job.input.template, tuple)) and tokenizer.chat_template is None:
+        raise InvalidJob(
+            f"the prompts are chat messages, but {job.engine.tokenizer or job.engine.model} has no chat template. "
+            "Use an instruction-tuned model, or make plain text of the messages with input.template"
+        )
+
+
+class Preparer:
+    def __init__(self, job: Job, layout: Layout, model: ModelFiles, limits: Limits) -> None:
+        check_model_fits(job, layout, model)
+        self._job, self._limits = job, limits
+        self._prompts = PromptReader(job, layout, model, limits.max_prompt_tokens)
+        self._options = OptionReader(job.sampling, layout)
+        self._bos_id = load_tokenizer(model).bos_id if layout.is_text else None
+        self._error_schema = completion_schema(job.sampling)
+
+    def prepare(self, chunk: pa.Table | pa.RecordBatch) -> Prepared:
+        chunk = pa.table(chunk)
+        prompts, options, limits = self._prompts.read(chunk), self._options.read(chunk), self._limits
+        ids, lengths = prompts.ids, prompts.ids.lengths
+        longest = np.minimum(limits.max_prompt_tokens, limits.max_sequence_tokens - (options.max_tokens > 0))
+        too_long = lengths > longest
+
+        # Where a row has several problems, the one added last is reported.
+        problems: Problems = {index: ("bad_option", message) for index, message in options.problems.items()}
+        if self._job.input.too_long == "error":
+            for index in np.flatnonzero(too_long).tolist():
+                size = f"far more than {longest[index]:,}" if index in prompts.partial else f"{lengths[index]:,}"
+                message = f"the prompt has {size} tokens, and the limit is {longest[index]:,}; see input.too_long"
+                problems[index] = ("prompt_too_long", message)
+        problems |= dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), ("empty_prompt", "the prompt is empty"))
+        problems |= self._bad_ids(ids) | prompts.problems
+        is_bad = np.zeros(len(chunk), np.bool_)
+        is_bad[list(problems)] = True
+
+        # A truncated prompt leaves room for its answer, up to half of the context.
+        answer = np.minimum(options.max_tokens, limits.max_sequence_tokens // 2)
+        kept = np.where(too_long, np.minimum(longest, limits.max_sequence_tokens - answer), lengths)
+        kept[is_bad] = 0
+        truncated = too_long & ~is_bad
+        prompt_ids = self._truncate(ids, kept, truncated).to_ids(nulls=is_bad)
+
+        rows, texts = chunk["row"].to_numpy(), pa.array(options.texts, pa.string())
+        max_tokens = np.minimum(options.max_tokens, limits.max_sequence_tokens - kept).astype(np.int32)
+        requests = pa.record_batch([pa.array(rows), prompt_ids, pa.array(max_tokens), texts], schema=REQUESTS)
+        errors = [error_completion(int(rows[index]), *problems[index]) for index in sorted(problems)]
+        return Prepared(
+            requests=requests.filter(pa.array(~is_bad)) if problems else requests,
+            errors=pack_completions(errors, self._error_schema),
+            chunk=chunk,
+            facts=pa.table(
+                {"prompt": prompt_ids, "options": texts, "num_samples": options.num_samples, "truncated": truncated}
+            ),
+        )
+
+    def _bad_ids(self, ids: Ragged) -> Problems:
+        values, vocab_size = ids.values, self._limits.vocab_size
+        is_float = values.dtype.kind == "f"
+        if not len(values) or (not is_float and values.min() >= 0 and int(values.max()) < vocab_size):
+            return {}
+        is_good = (values >= 0) & (values < vocab_size)
+        positions = np.flatnonzero(~(is_good & (values == np.floor(values)) if is_float else is_good))
+        rows, firsts = np.unique(ids.rows_of(positions), return_index=True)
+        problems: Problems = {}
+        for row, position in zip(rows.tolist(), positions[firsts], strict=True):
+            value = "null" if np.isnan(values[position]) else str(values[position]).removesuffix(".0")
+            message = (
+                f"token {position - ids.offsets[row]} is {value}, but the vocabulary's ids are 0 to {vocab_size - 1}"
+            )
+            problems[row] = ("bad_token_id", message)
+        return problems
+
+    def _truncate(self, ids: Ragged, kept: Ints, truncated: Flags) -> Ragged:
+        if self._job.input.too_long != "keep_end" or not truncated.any():
+            return ids.cut(np.zeros_like(kept), kept)
+        offsets = offsets_of(kept)
+        values = ids.values[ranges(ids.offsets[1:] - kept, kept)]
+        if self._bos_id is not None:  # a text keeps the BOS that it was given
+            rows = np.flatnonzero(truncated)
+            values[offsets[rows[ids.values[ids.offsets[rows]] == self._bos_id]]] = self._bos_id
+        return Ragged(values, offsets)

@@ -1,0 +1,202 @@
+"""Turns each row's prompt, of whatever kind, into token ids or a reason why it has none."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.inputs.arrays import Ragged, split_by_size, to_flags, value_bytes
+from tokenmill.inputs.columns import python_values
+from tokenmill.inputs.layout import LIST_NAMES, Layout
+from tokenmill.job.spec import Job
+from tokenmill.rows.padding import unpad
+from tokenmill.rows.template import Template
+from tokenmill.store.folder import OutputFolder
+from tokenmill.store.manifest import find_manifest
+
+Problems = dict[int, tuple[str, str]]
+"""The error code and message of each bad row, by its index in the chunk."""
+
+_ENCODED_AT_ONCE_CHARS = 2**20  # the tokenizer takes over 100 bytes for each
+_MARGIN_TOKENS = 1024
+
+
+class BadRow(Exception):
+    """Its arguments are the error code and the message."""
+
+
+@dataclass(frozen=True)
+class Prompts:
+    ids: Ragged
+    """Not yet checked against the model. A text far longer than the context is tokenised only in part."""
+    problems: Problems
+    partial: set[int]
+
+
+class PromptReader:
+    def __init__(self, job: Job, layout: Layout, model: ModelFiles, max_prompt_tokens: int) -> None:
+        self._job, self._layout = job, layout
+        self._max_bytes = int(job.input.max_row_mb * 2**20)
+        self._enough_tokens = max_prompt_tokens + _MARGIN_TOKENS
+        self._template = None if job.input.template is None else Template(job.input.template)
+        self._tokenizer = load_tokenizer(model) if layout.is_text else None
+
+    @cached_property
+    def _chat_variables(self) -> dict[str, Any]:
+        """Some chat templates print the date, which must not differ between the attempts of a job."""
+        manifest = find_manifest(OutputFolder(self._job.output.path))
+        now = manifest.began_at if manifest else datetime.now()
+        return {"strftime_now": now.strftime} | self._job.input.chat_options
+
+    def read(self, chunk: pa.Table) -> Prompts:
+        return self._read_objects(chunk) if self._layout.is_text else self._read_ids(chunk)
+
+    def _read_ids(self, chunk: pa.Table) -> Prompts:
+        lists, unparsed = _id_lists(chunk, self._layout.prompt_column)
+        mask_column = self._layout.mask_column
+        masks, unparsed_masks = (None, {}) if mask_column is None else _id_lists(chunk, mask_column)
+        ids, misfit = unpad(lists, masks, self._job.input.pad_id)
+        misfit[list(unparsed_masks)] = True
+        problems: Problems = {}
+        for flags, problem in (
+            (misfit, ("bad_attention_mask", f"{mask_column} should have a 0 or a 1 for each id")),
+            (value_bytes(lists) > self._max_bytes, self._too_large()),
+            (to_flags(lists.is_null()), ("null_prompt", "the prompt is null")),
+        ):
+            problems |= dict.fromkeys(np.flatnonzero(flags).tolist(), problem)
+        return Prompts(ids, problems | unparsed, set())
+
+    def _read_objects(self, chunk: pa.Table) -> Prompts:
+        rows: list[list[int]] = [[] for _ in range(len(chunk))]
+        problems: Problems = {}
+        partial: set[int] = set()
+        texts: dict[bool, dict[int, str]] = {False: {}, True: {}}
+        columns = {variable: _values(chunk, name) for variable, name in self._layout.prompt_columns.items()}
+        for index in range(len(chunk)):
+            try:
+                prompt = self._prompt({variable: values[index] for variable, values in columns.items()})
+                if self._layout.kind == "json" and isinstance(prompt, list) and not isinstance(prompt[0], dict):
+                    rows[index] = _checked_ids(prompt)
+                    continue
+                is_chat = isinstance(prompt, list)
+                text = self._checked_text(self._render_chat(prompt) if isinstance(prompt, list) else prompt)
+                if ids := self._encode_part(text, is_chat):
+                    rows[index] = ids
+                    partial.add(index)
+                else:
+                    texts[is_chat][index] = text
+            except BadRow as error:
+                problems[index] = error.args
+        for is_chat, by_index in texts.items():
+            indices, batch = list(by_index), list(by_index.values())
+            for start, stop in split_by_size(np.array(list(map(len, batch)), np.int64), _ENCODED_AT_ONCE_CHARS):
+                for index, ids in zip(indices[start:stop], self._encode(batch[start:stop], is_chat), strict=True):
+                    rows[index] = ids
+        return Prompts(Ragged.of_ids(rows), problems, partial)
+
+    def _prompt(self, cells: dict[str, Any]) -> str | list[Any]:
+        if bad := next((cell for cell in cells.values() if isinstance(cell, BadRow)), None):
+            raise bad
+        if self._template is not None:
+            try:
+                prompt = self._template.render(cells, self._max_bytes)
+            except Exception as error:  # a template can raise whatever Python can
+                raise BadRow("template_error", f"input.template: {error!s:.300}") from None
+        else:
+            (prompt,) = cells.values()
+            if self._layout.kind == "json" and self._layout.prompt_column in LIST_NAMES:
+                prompt = _parsed(prompt)
+        if prompt is None:
+            raise BadRow("null_prompt", "the prompt is null")
+        if not isinstance(prompt, str | list):
+            raise BadRow("bad_prompt", f"expected token ids, text or chat messages, not {prompt!r:.60}")
+        if not prompt:
+            raise BadRow("empty_prompt", "the prompt is empty")
+        return prompt
+
+    def _render_chat(self, messages: list[Any]) -> str:
+        assert self._tokenizer is not None
+        for number, message in enumerate(messages):
+            if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+                raise BadRow("bad_messages", f"message {number} has no role")
+            if message.get("content") is None and not message.get("tool_calls"):
+                raise BadRow("bad_messages", f"message {number} has no content")
+        generate = self._job.sampling.max_tokens > 0
+        try:
+            return self._tokenizer.render_chat(messages, generate=generate, **self._chat_variables)
+        except Exception as error:
+            raise BadRow("bad_messages", f"chat template: {error!s:.300}") from None
+
+    def _checked_text(self, text: str) -> str:
+        try:
+            size = len(text) if text.isascii() else len(text.encode())
+        except UnicodeEncodeError as error:
+            raise BadRow("bad_text", f"character {error.start} is half of a surrogate pair") from None
+        if size > self._max_bytes:
+            raise BadRow(*self._too_large())
+        return text
+
+    def _encode_part(self, text: str, is_chat: bool) -> list[int] | None:
+        """The end of a text that truncation would keep, if that alone overflows the context."""
+        chars = 8 * self._enough_tokens
+        while 2 * chars < len(text):
+            part = text[:_MARGIN_TOKENS] + text[-chars:] if self._job.input.too_long == "keep_end" else text[:chars]
+            (ids,) = self._encode([part], is_chat)
+            if len(ids) > self._enough_tokens + 4 * _MARGIN_TOKENS:
+                return ids
+            chars *= 2
+        return None
+
+    def _encode(self, texts: list[str], is_chat: bool) -> list[list[int]]:
+        assert self._tokenizer is not None
+        return self._tokenizer.encode(texts, is_chat=is_chat)
+
+    def _too_large(self) -> tuple[str, str]:
+        return "row_too_large", f"the prompt is larger than input.max_row_mb ({self._job.input.max_row_mb:g} MiB)"
+
+
+def _id_lists(chunk: pa.Table, name: str) -> tuple[pa.ListArray, Problems]:
+    """A column of lists as it is, or one that holds them as JSON parsed, with nulls where that fails."""
+    if pa.types.is_list(chunk.field(name).type):
+        return chunk[name].combine_chunks(), {}
+    rows: list[list[int] | None] = [None] * len(chunk)
+    problems: Problems = {}
+    for index, value in enumerate(_values(chunk, name)):
+        try:
+            rows[index] = None if value is None else _checked_ids(_parsed(value))
+        except BadRow as error:
+            problems[index] = error.args
+    return pa.array(rows, pa.list_(pa.int64())), problems
+
+
+def _values(chunk: pa.Table, name: str) -> list[Any]:
+    """Parquet can hold what Python cannot, such as a string that is not UTF-8."""
+    try:
+        return python_values(chunk, name)
+    except (ValueError, OverflowError) as error:
+        if len(chunk) == 1:
+            return [BadRow("bad_text", f"{name} cannot be read: {error}")]
+        return _values(chunk.slice(0, len(chunk) // 2), name) + _values(chunk.slice(len(chunk) // 2), name)
+
+
+def _parsed(prompt: Any) -> Any:
+    """Ids and messages in a column of strings, as a CSV file holds them, are JSON."""
+    try:
+        return json.loads(prompt) if isinstance(prompt, str) and prompt else prompt
+    except (ValueError, RecursionError):
+        raise BadRow("bad_prompt", f"expected a list in JSON, not {prompt!r:.60}") from None
+
+
+def _checked_ids(ids: Any) -> list[int]:
+    if not isinstance(ids, list):
+        raise BadRow("bad_prompt", f"expected a list of token ids, not {ids!r:.60}")
+    for position, value in enumerate(ids):
+        if type(value) is not int or abs(value) >= 2**63:
+            raise BadRow("bad_token_id", f"token {position} is {value!r:.60}, which is not a token id")
+    return ids

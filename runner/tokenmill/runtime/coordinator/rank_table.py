@@ -1,0 +1,161 @@
+"""The coordinator's knowledge of the ranks: what each is doing, and which are lost."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tokenmill.engine_process.clock import WatchClock
+from tokenmill.errors import StoppedEarly, TokenmillError
+from tokenmill.runtime.dispatch import Load
+from tokenmill.runtime.messages import (
+    Assignment,
+    Chunk,
+    NoMoreRows,
+    Notice,
+    Ping,
+    Pong,
+    Report,
+    Stop,
+    Stopped,
+    ToCoordinator,
+)
+from tokenmill.store.progress import ReplicaStatus
+
+log = logging.getLogger(__name__)
+
+
+class RanksLost(StoppedEarly):
+    """No replica is left, though not all have failed: a fresh start might do better."""
+
+
+@dataclass
+class RankState:
+    rank: int
+    node: str
+    replica: int | None = None
+    report: Report | None = None
+    heard_at: float = 0
+    num_chunks: int = 0
+    exit_reason: str | None = None
+    """Why it no longer takes part: stopped, retired or lost."""
+    has_stopped: bool = False
+
+    @property
+    def is_settled(self) -> bool:
+        return not self.num_chunks or bool(self.report and self.report.is_settled and self.is_up_to_date)
+
+    @property
+    def is_up_to_date(self) -> bool:
+        return bool(self.report and self.report.num_chunks == self.num_chunks)
+
+    @property
+    def has_engine(self) -> bool:
+        return self.report is not None and self.report.state in ("running", "idle")
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.node}" + ("" if self.replica is None else f" (replica {self.replica})")
+
+
+class RankTable:
+    def __init__(self, nodes: Sequence[str], send: Callable[[int, object], None]) -> None:
+        self.members = [RankState(rank, node) for rank, node in enumerate(nodes)]
+        self.working: dict[int, RankState] = {}
+        """The ranks that run a replica and still take part."""
+        self.asking: dict[int, int] = {}
+        """How many sequences each of them wants, in the order in which they asked."""
+        self.new_loads: dict[int, Load] = {}
+        """Those that the hand-out has yet to hear of."""
+        self.clock = WatchClock()
+        self._send = send
+        self._last_failure: TokenmillError | None = None
+        self._is_stopping = False
+
+    @property
+    def is_any_loading(self) -> bool:
+        return not all(member.has_engine for member in self.working.values())
+
+    def insist_on_a_replica(self) -> None:
+        if self.working:
+            return
+        if self._last_failure and all(member.exit_reason in (None, "retired") for member in self.members):
+            raise self._last_failure
+        raise RanksLost("no replica is left")
+
+    def assign(self, rank: int, assignment: Assignment) -> None:
+        member = self.working[rank] = self.members[rank]
+        member.replica, member.heard_at = assignment.place.replica, self.clock.now()
+        self._send(rank, assignment)
+
+    def give(self, rank: int, chunk: Chunk) -> None:
+        self.members[rank].num_chunks += 1
+        self._send(rank, chunk)
+
+    def announce_no_more_rows(self) -> None:
+        for rank in self.working:
+            self._send(rank, NoMoreRows())
+
+    def announce_stop(self) -> None:
+        self._is_stopping = True
+        for member in self.members:
+            self._send(member.rank, Stop())
+
+    def hear(self, rank: int, news: ToCoordinator) -> None:
+        member = self.members[rank]
+        if isinstance(news, Ping):
+            self._send(rank, Pong())
+        # Pings come from a rank's MPI thread, and so vouch for its replica only while that is setting itself up.
+        if not isinstance(news, Ping) or member.report is None:
+            member.heard_at = self.clock.now()
+        if isinstance(news, Stopped):
+            member.has_stopped = True
+        if rank not in self.working:
+            return
+        if isinstance(news, Report):
+            self._note_report(member, news)
+        elif isinstance(news, Notice):
+            log.warning("replica %s on %s: %s", member.replica, member.node, news.text)
+        elif isinstance(news, Stopped):
+            self._remove(member, "retired" if news.failure else "stopped")
+            self._last_failure = news.failure or self._last_failure
+            if news.failure and (self.working or self._is_stopping):  # else its failure is about to be the job's
+                log.warning("replica %s on %s is retired: %s", member.replica, member.node, news.failure)
+
+    def silent_for(self, seconds: float) -> list[RankState]:
+        long_ago = self.clock.now() - seconds
+        return [member for member in self.working.values() if member.heard_at < long_ago]
+
+    def give_up(self, member: RankState, why: str) -> None:
+        """The caller fences it."""
+        log.warning("%s %s: its unfinished rows go to the others", member, why)
+        self._remove(member, "lost")
+        self._send(member.rank, Stop())
+
+    def statuses(self) -> list[ReplicaStatus]:
+        return [
+            ReplicaStatus(
+                replica=member.replica,
+                node=member.node,
+                state=member.exit_reason or report.state,
+                rows=report.committed_rows if member.exit_reason else report.finished_rows,
+            )
+            for member in self.members
+            if member.replica is not None and (report := member.report or Report())
+        ]
+
+    def reports(self) -> list[Report]:
+        return [member.report for member in self.members if member.report]
+
+    def _note_report(self, member: RankState, report: Report) -> None:
+        member.report = report
+        if member.is_up_to_date:
+            self.new_loads[member.rank] = report.load
+            if report.wanted_sequences:
+                self.asking[member.rank] = report.wanted_sequences
+            else:
+                self.asking.pop(member.rank, None)
+
+    def _remove(self, member: RankState, exit_reason: str) -> None:
+        member.exit_reason = exit_reason
+        del self.working[member.rank]
+        self.asking.pop(member.rank, None)
+        self.new_loads[member.rank] = Load()

@@ -1,0 +1,113 @@
+"""What the coordinator and the ranks say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tokenmill.cluster.placement import Place
+from tokenmill.errors import TokenmillError
+from tokenmill.executors.protocol import Blueprint, Setup
+from tokenmill.inputs.layout import Layout
+from tokenmill.job.spec import Job
+from tokenmill.runtime.dispatch import Load
+from tokenmill.runtime.options import Warmup
+from tokenmill.store.staging import Staging
+
+State = Literal["loading", "running", "idle", "restarting"]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a rank needs to run a replica."""
+
+    job: Job
+    setup: Setup
+    blueprint: Blueprint
+    layout: Layout
+    place: Place
+    staging: Staging
+    warmup: Warmup | None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Input rows in planned order."""
+
+    table: pa.Table
+    cost: NDArray[np.float64]
+    num_sequences: int
+    reserve: int
+    """Ask again once fewer sequences than this are waiting to start."""
+
+
+@dataclass(frozen=True)
+class NoMoreRows:
+    """There are no more rows for now: commit when those in hand have finished."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Commit what has finished, and say farewell."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """From the replica's own thread, so that a replica that is stuck falls silent."""
+
+    state: State = "loading"
+    num_chunks: int = 0
+    """Received so far. While a chunk is on its way, the next three fields are out of date."""
+    wanted_sequences: int = 0
+    load: Load = field(default_factory=Load)
+    is_settled: bool = False
+    """Every row that it was given is committed."""
+    finished_rows: int = 0
+    committed_rows: int = 0
+    error_rows: int = 0
+    generated_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning for the user, whom only rank 0 talks to."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The rank commits nothing more."""
+
+    failure: TokenmillError | None = None
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """The rank got a signal to stop."""
+
+
+@dataclass(frozen=True)
+class Ping:
+    """Asks whether the coordinator is alive."""
+
+
+@dataclass(frozen=True)
+class Pong:
+    """It is."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    """The last message: leave MPI."""
+
+    exit_status: int
+    """For every rank, as launchers differ in whose they report."""
+    is_orderly: bool
+    """Every rank has said farewell, and so will come to MPI_Finalize."""
+
+
+ToReplica = Assignment | Chunk | NoMoreRows | Stop
+ToCoordinator = Report | Notice | Stopped | Interrupted | Ping

@@ -1,0 +1,1 @@
+"""Every rank's job: it runs the rows that it is given on its engine, and commits the results."""

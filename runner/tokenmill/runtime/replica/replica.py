@@ -1,0 +1,183 @@
+"""One replica: prepares the chunks that it is given, has its engine run them, and commits the results."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import pyarrow as pa
+
+from tokenmill.engine_process.inbox import Inbox
+from tokenmill.executors.protocol import Limits
+from tokenmill.rows.finish import Finisher
+from tokenmill.rows.prepare import Prepared, Preparer
+from tokenmill.runtime.dispatch import Demand
+from tokenmill.runtime.messages import (
+    Assignment,
+    Chunk,
+    NoMoreRows,
+    Notice,
+    Report,
+    State,
+    Stop,
+    Stopped,
+    ToCoordinator,
+    ToReplica,
+)
+from tokenmill.runtime.outcome import as_failure
+from tokenmill.runtime.replica.restarting_engine import RestartingEngine
+from tokenmill.stats.recorder import ReplicaRecorder
+from tokenmill.store.writer import PartWriter
+
+MAX_HELD_BYTES = 192 << 20
+CLOSE_SECONDS = 5.0
+_TICK_SECONDS = 0.1
+_REPORT_SECONDS = 1.0
+ASK_AGAIN_SECONDS = 0.2
+
+
+def serve(inbox: Inbox[ToReplica], tell: Callable[[ToCoordinator], None]) -> None:
+    """The life of a rank's worker thread. A rank that stands aside gets no assignment, and only waits."""
+    failure = None
+    with ExitStack() as engine_stack:  # the engine closes last, while the coordinator is already summing up
+        try:
+            if isinstance(order := inbox.take(), Assignment):
+                place = order.place
+                gpus = [gpu.identity for gpu in place.gpus]
+                recorder = ReplicaRecorder(order.staging, place.replica, place.nodes[0], gpus, place.num_gpus)
+                with closing(recorder):
+                    engine = RestartingEngine(order, recorder, inbox.wake, warn=lambda text: tell(Notice(text)))
+                    engine_stack.callback(engine.close, CLOSE_SECONDS)
+                    Replica(order, engine, inbox, tell).run()
+        except Exception as error:
+            failure = as_failure(error)
+        tell(Stopped(failure))
+
+
+class Replica:
+    def __init__(
+        self,
+        assignment: Assignment,
+        engine: RestartingEngine,
+        inbox: Inbox[ToReplica],
+        tell: Callable[[ToCoordinator], None],
+    ) -> None:
+        self._assignment, self._engine, self._inbox, self._tell = assignment, engine, inbox, tell
+        job = assignment.job
+        self._limits = assignment.blueprint.limits
+        self._preparer = Preparer(job, assignment.layout, assignment.setup.model, self._limits)
+        self._finisher = Finisher(job, assignment.layout, assignment.setup.model)
+        self._writer = PartWriter(assignment.staging, self._finisher.schema, job.output)
+        self._demand = Demand()
+        self._prepared: list[Prepared] = []
+        """Chunks that wait for the engine to state its real limits."""
+        self._cost_of_held: dict[int, float] = {}
+        self._sequences_per_row: float = job.sampling.num_samples
+        self._has_been_ready = self._is_spent = self._is_stopping = False
+        self._num_chunks = self._finished_rows = self._committed_rows = self._error_rows = 0
+        self._reported: tuple[object, ...] = ()
+        self._reported_at = 0.0
+
+    def run(self) -> None:
+        while not self._is_stopping and not self._engine.verdict:
+            for order in self._inbox.take_all(_TICK_SECONDS):
+                self._obey(order)
+            completions = self._engine.collect(may_restart=not self._is_stopping)
+            self._feed_engine()
+            self._report()  # asks for more before the writing, which may take a while
+            self._write(completions)
+            is_done = self._is_spent and not self._cost_of_held
+            self._committed_rows += len(self._writer.commit() if is_done else self._writer.commit_if_due())
+            self._report()
+        self._committed_rows += len(self._writer.commit())
+        self._report(force=True)
+        if self._engine.verdict:
+            raise self._engine.verdict
+
+    def _obey(self, order: ToReplica) -> None:
+        if isinstance(order, Chunk):
+            self._num_chunks += 1
+            self._demand.reserve, self._sequences_per_row = order.reserve, order.num_sequences / len(order.table)
+            self._cost_of_held.update(zip(order.table["row"].to_numpy().tolist(), order.cost.tolist(), strict=True))
+            self._prepared.append(self._preparer.prepare(order.table))
+        self._is_spent = isinstance(order, NoMoreRows)
+        self._is_stopping |= isinstance(order, Stop)
+
+    def _feed_engine(self) -> None:
+        if self._engine.limits is None or self._is_stopping:
+            return
+        self._has_been_ready = True
+        self._demand.note_started(time.monotonic())
+        self._keep_within(self._engine.limits)
+        while self._prepared:
+            prepared = self._prepared.pop(0)
+            self._engine.add(prepared.requests)
+            self._engine.submit_what_is_due()
+            self._finisher.hold(prepared)
+            self._write([prepared.errors])
+        self._engine.submit_what_is_due()
+
+    def _keep_within(self, loaded: Limits) -> None:
+        """Prepare again if the engine turns out to hold less than its blueprint, or than in its last life."""
+        lowest = Limits(*map(min, dataclasses.astuple(self._limits), dataclasses.astuple(loaded)))
+        is_tighter = dataclasses.replace(lowest, max_batch_size=self._limits.max_batch_size) != self._limits
+        self._limits = lowest
+        if is_tighter:
+            assignment = self._assignment
+            self._preparer = Preparer(assignment.job, assignment.layout, assignment.setup.model, lowest)
+            self._prepared = [self._preparer.prepare(prepared.chunk) for prepared in self._prepared]
+            let_go = self._engine.forget_all()  # the coordinator's next scan finds them missing
+            self._finisher.forget(let_go)
+            self._release(let_go)
+
+    def _write(self, batches: list[pa.RecordBatch]) -> None:
+        for completions in pa.Table.from_batches(batches).combine_chunks().to_batches() if batches else ():
+            for finished in self._finisher.finish(completions):
+                results = finished.results
+                is_first = results["sample"].to_numpy() == 0
+                rows = results["row"].to_numpy()[is_first].tolist()
+                self._finished_rows += len(rows)
+                self._error_rows += len(results["error_code"].filter(is_first).drop_null())
+                self._demand.note_finished(len(results), self._release(rows), time.monotonic())
+                self._committed_rows += len(self._writer.add(results, finished.completions, finished.num_truncated))
+                self._report()
+
+    def _release(self, rows: list[int]) -> float:
+        """Returns their cost."""
+        return sum(map(self._cost_of_held.pop, rows))
+
+    def _wanted_sequences(self) -> int:
+        held_bytes = self._finisher.held_bytes + sum(prepared.chunk.nbytes for prepared in self._prepared)
+        if self._is_stopping or self._engine.is_doubtful or held_bytes > MAX_HELD_BYTES:
+            return 0
+        waiting = self._engine.waiting_sequences(self._sequences_per_row)
+        waiting += sum(len(prepared.chunk) for prepared in self._prepared) * self._sequences_per_row
+        if not self._has_been_ready:  # an empty executor takes the first chunk in one gulp
+            waiting /= 2
+        return self._demand.wanted_sequences(waiting, self._limits.max_batch_size, self._sequences_per_row)
+
+    def _report(self, *, force: bool = False) -> None:
+        """At once if there is something for the coordinator to act on, and otherwise now and then."""
+        state: State
+        if self._engine.limits is None:
+            state = "restarting" if self._has_been_ready else "loading"
+        else:
+            state = "running" if self._cost_of_held else "idle"
+        wanted = self._wanted_sequences()
+        is_settled = not self._cost_of_held and self._committed_rows == self._finished_rows
+        gist = (state, self._num_chunks, bool(wanted), is_settled)
+        pause = ASK_AGAIN_SECONDS if wanted and not self._is_spent else _REPORT_SECONDS
+        if force or gist != self._reported or time.monotonic() - self._reported_at >= pause:
+            self._reported, self._reported_at = gist, time.monotonic()
+            report = Report(
+                state=state,
+                num_chunks=self._num_chunks,
+                wanted_sequences=wanted,
+                load=self._demand.load(sum(self._cost_of_held.values())),
+                is_settled=is_settled,
+                finished_rows=self._finished_rows,
+                committed_rows=self._committed_rows,
+                error_rows=self._error_rows,
+                generated_tokens=self._engine.generated_tokens,
+            )
+            self._tell(report)
