@@ -15,7 +15,7 @@ _RESHAPING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "mi
 
 
 def needs_stream(setup: Setup) -> bool:
-    """Whether tokens must be seen as they come: by the user, or by the relay for its stops and its clock."""
+    """Whether tokens must be seen as they come: by the user, or by `CallExecutor` for its stops and its clock."""
     return setup.streaming or any(map(setup.sampling.uses, ("stop", "stop_sequences", "timeout_seconds")))
 
 

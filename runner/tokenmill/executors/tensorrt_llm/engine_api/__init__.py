@@ -1,7 +1,7 @@
 """The `tensorrt` backend: engine folders, through `tensorrt_llm.bindings.executor`."""
 
+from tokenmill.executors.calls.executor import CallExecutor
 from tokenmill.executors.protocol import Blueprint, Executor, Setup
-from tokenmill.executors.tensorrt_llm.common.executor import RelayExecutor
 from tokenmill.executors.tensorrt_llm.common.upstream import ENVIRONMENT
 from tokenmill.executors.tensorrt_llm.engine_api.engine_folder import read_engine_folder
 from tokenmill.executors.tensorrt_llm.engine_api.gpus import gpus_page_context
@@ -20,4 +20,4 @@ def load(setup: Setup) -> Executor:
     built = read_engine_folder(setup.model)
     settings = resolve_settings(setup, built, gpus_page_context=gpus_page_context())
     runtime = TensorrtRuntime(setup, built, settings)
-    return RelayExecutor(setup, runtime, settings.limits, is_leader=runtime.is_leader)
+    return CallExecutor(setup, runtime, settings.limits, is_leader=runtime.is_leader)

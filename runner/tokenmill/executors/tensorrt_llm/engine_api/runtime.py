@@ -7,11 +7,12 @@ from datetime import timedelta
 from typing import Any
 
 from tokenmill.errors import InvalidJob
+from tokenmill.executors.calls.call import Call
+from tokenmill.executors.calls.runtime import Reply
 from tokenmill.executors.protocol import ExecutorStats, Setup
-from tokenmill.executors.tensorrt_llm.common.call import Call, Sampler
+from tokenmill.executors.tensorrt_llm.common.call import Sampler, end_id, sampler_arguments, stop_ids
 from tokenmill.executors.tensorrt_llm.common.metrics import IterationTotals, timings
-from tokenmill.executors.tensorrt_llm.common.options import needs_stream
-from tokenmill.executors.tensorrt_llm.common.runtime import Reply
+from tokenmill.executors.tensorrt_llm.common.options import needs_stream, values_out_of_range
 from tokenmill.executors.tensorrt_llm.common.upstream import import_upstream
 from tokenmill.executors.tensorrt_llm.engine_api.configs import executor_config
 from tokenmill.executors.tensorrt_llm.engine_api.engine_folder import BuiltEngine
@@ -30,6 +31,9 @@ class _Enqueued:
 
 
 class TensorrtRuntime:
+    has_min_tokens = False  # its own holds back just one id
+    values_out_of_range = staticmethod(values_out_of_range)
+
     def __init__(self, setup: Setup, built: BuiltEngine, settings: Settings) -> None:
         self._api = api = _import_bindings(setup, built)
         self._tokens_per_block = built.tokens_per_block
@@ -72,7 +76,7 @@ class TensorrtRuntime:
         self._executor.shutdown()
 
     def _request(self, call: Call) -> Any:
-        api, sampling, arguments = self._api, call.request.sampling, call.sampler_arguments(Sampler.CPP)
+        api, sampling, arguments = self._api, call.request.sampling, sampler_arguments(call, Sampler.CPP)
         if sampling.beam_width > 1:
             arguments["num_return_sequences"] = sampling.num_samples
         guided = None
@@ -85,8 +89,8 @@ class TensorrtRuntime:
             streaming=self._streams,
             sampling_config=api.SamplingConfig(beam_width=sampling.beam_width, **arguments),
             output_config=self._output_config,
-            end_id=call.end_id,
-            stop_words=[[token] for token in call.stop_ids] or None,
+            end_id=end_id(call),
+            stop_words=[[token] for token in stop_ids(call)] or None,
             bad_words=[[token] for token in call.banned_ids] or None,
             guided_decoding_params=guided,
         )

@@ -10,8 +10,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from tokenmill.executors.calls.executor import CallExecutor
 from tokenmill.executors.protocol import Blueprint, Executor, Setup
-from tokenmill.executors.tensorrt_llm.common.executor import RelayExecutor
 from tokenmill.executors.tensorrt_llm.common.upstream import ENVIRONMENT, find_installation
 from tokenmill.executors.tensorrt_llm.llm_api.arguments import check_job, choose_sampler, job_limits
 from tokenmill.executors.tensorrt_llm.llm_api.runtime import LlmRuntime
@@ -33,4 +33,4 @@ def inspect(setup: Setup) -> Blueprint:
 
 
 def load(setup: Setup) -> Executor:
-    return RelayExecutor(setup, LlmRuntime(setup), job_limits(setup))
+    return CallExecutor(setup, LlmRuntime(setup), job_limits(setup))

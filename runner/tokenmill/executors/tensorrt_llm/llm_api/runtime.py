@@ -4,15 +4,18 @@ import asyncio
 import queue
 import re
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, Literal
 
 from tokenmill.errors import InvalidJob
+from tokenmill.executors.calls.call import Call
+from tokenmill.executors.calls.logprobs import logprob_columns
+from tokenmill.executors.calls.runtime import Reply
 from tokenmill.executors.protocol import ExecutorStats, Setup
-from tokenmill.executors.tensorrt_llm.common.call import Call, Sampler
+from tokenmill.executors.tensorrt_llm.common.call import Sampler, end_id, sampler_arguments, stop_ids
 from tokenmill.executors.tensorrt_llm.common.metrics import IterationTotals, timings
-from tokenmill.executors.tensorrt_llm.common.runtime import Reply
+from tokenmill.executors.tensorrt_llm.common.options import values_out_of_range
 from tokenmill.executors.tensorrt_llm.common.upstream import find_installation, import_upstream
 from tokenmill.executors.tensorrt_llm.llm_api.arguments import check_job, choose_sampler, llm_arguments
 
@@ -23,6 +26,9 @@ STATS_SECONDS = 0.05
 
 class LlmRuntime:
     """Every call streams: the statistics can fall silent, and then replies are the only sign of progress."""
+
+    has_min_tokens = False  # its own holds back just one id, and in the PyTorch sampler for a step too long
+    values_out_of_range = staticmethod(values_out_of_range)
 
     def __init__(self, setup: Setup) -> None:
         self._api = import_upstream("tensorrt_llm.llmapi")
@@ -126,7 +132,7 @@ class LlmRuntime:
             await asyncio.sleep(STATS_SECONDS)
 
     def _sampling_params(self, call: Call) -> Any:
-        sampling, arguments = call.request.sampling, call.sampler_arguments(self._sampler)
+        sampling, arguments = call.request.sampling, sampler_arguments(call, self._sampler)
         if sampling.beam_width > 1:
             arguments |= {"use_beam_search": True, "best_of": sampling.beam_width, "n": sampling.num_samples}
         if sampling.logprobs or sampling.top_logprobs or sampling.beam_width > 1:
@@ -138,9 +144,9 @@ class LlmRuntime:
             arguments["guided_decoding"] = self._api.GuidedDecodingParams(**dict([constraint]))
         return self._api.SamplingParams(
             max_tokens=max(call.max_tokens, 1),
-            end_id=call.end_id,
-            stop_token_ids=call.stop_ids,
-            bad_token_ids=call.banned_ids,
+            end_id=end_id(call),
+            stop_token_ids=stop_ids(call),
+            bad_token_ids=list(call.banned_ids),
             include_stop_str_in_output=True,
             detokenize=False,
             return_perf_metrics=True,
@@ -178,25 +184,12 @@ def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:
         answer = {"output_ids": ids, "num_reused_tokens": output.cached_tokens}
         answer |= timings(completion.request_perf_metrics)
         if sampling.logprobs or sampling.top_logprobs:
-            answer |= _logprob_columns(ids, completion.logprobs[num_seen:], sampling.top_logprobs)
+            answer |= logprob_columns(ids, completion.logprobs[num_seen:], sampling.top_logprobs)
         if sampling.beam_width > 1:
             answer["cumulative_logprob"] = completion.cumulative_logprob
         if sampling.prompt_logprobs and not (call.opening or num_seen):  # entry i scores token i + 1
             ids = request.input_ids[1:].tolist()
-            scores = _logprob_columns(ids, completion.prompt_logprobs, sampling.top_logprobs)
+            scores = logprob_columns(ids, completion.prompt_logprobs, sampling.top_logprobs)
             answer |= {f"prompt_{name}": [None, *values] for name, values in scores.items()}
         answers.append(answer)
     return answers
-
-
-def _logprob_columns(ids: list[int], entries: Sequence[dict[int, Any]], top: int) -> dict[str, list[Any]]:
-    """An entry maps the likeliest tokens, and the chosen one, to their `Logprob`."""
-    scores = [{token: value.logprob for token, value in entry.items()} for entry in entries[: len(ids)]]
-    columns: dict[str, list[Any]] = {}
-    if top:
-        ranked = [sorted(score.items(), key=lambda item: -item[1])[:top] for score in scores]
-        columns["top_ids"] = [[token for token, _ in best] for best in ranked]
-        columns["top_logprobs"] = [[logprob for _, logprob in best] for best in ranked]
-        for token, score in zip(ids, scores, strict=True):  # 1.2 leaves out a greedy choice that tied with the best
-            score.setdefault(token, max(score.values()))
-    return columns | {"logprobs": [score[token] for token, score in zip(ids, scores, strict=True)]}

@@ -26,8 +26,8 @@ class Answer:
         ids: list[int] = self.line["output_ids"]
         return ids
 
-    def extend(self, news: dict[str, Any]) -> None:
-        for column, value in news.items():
+    def extend(self, delta: dict[str, Any]) -> None:
+        for column, value in delta.items():
             if isinstance(value, list):
                 self.line.setdefault(column, []).extend(value)
             elif column == "latency_seconds":
@@ -60,9 +60,9 @@ class Answer:
         return all(any(stop in text for stop in sampling.stop) for text in texts)
 
     def settle(self, ending_ids: tuple[int, ...]) -> str:
-        """Cut an answer that TensorRT-LLM finished at its end, and say why it ended.
+        """Cut an answer that the engine finished at its end, and say why it ended.
 
-        Its own reasons do not follow the ranking of beams, and may be the length for a stop id in the last place.
+        TensorRT-LLM's reasons do not follow the ranking of beams, and may be the length for a last stop id.
         """
         self.cut(self.request.max_tokens)  # a row that is only scored had to ask for one token
         end = next((index for index, token in enumerate(self.ids) if token in ending_ids), None)

@@ -1,4 +1,4 @@
-"""An `Executor` on top of a TensorRT-LLM runtime."""
+"""An `Executor` on top of an engine that schedules by itself."""
 
 import itertools
 import logging
@@ -11,16 +11,15 @@ import pyarrow as pa
 
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.batches import Request, completion_schema, error_completion, pack_completions, unpack_requests
+from tokenmill.executors.calls.answer import Answer
+from tokenmill.executors.calls.call import Call
+from tokenmill.executors.calls.runtime import Reply, Runtime
 from tokenmill.executors.protocol import ExecutorStats, Limits, Setup
-from tokenmill.executors.tensorrt_llm.common.answers import Answer
-from tokenmill.executors.tensorrt_llm.common.call import Call
-from tokenmill.executors.tensorrt_llm.common.options import values_out_of_range
-from tokenmill.executors.tensorrt_llm.common.runtime import Reply, Runtime
 
 logger = logging.getLogger(__name__)
 
 MAX_FAILED_PASSES = 3  # under one call; then the engine counts as broken
-CALLS_PER_SLOT = 2  # so that one call is queued in TensorRT-LLM behind each that runs
+CALLS_PER_SLOT = 2  # so that one call is queued in the engine behind each that runs
 
 
 @dataclass
@@ -45,12 +44,13 @@ class _Work:
     num_failed_passes: int = 0
     first_reply_at: float = 0.0
 
-    def next_call(self, call_id: int) -> Call:
-        request = self.row.request
+    def next_call(self, call_id: int, *, has_min_tokens: bool) -> Call:
+        request, ending_ids = self.row.request, self.row.ending_ids
         if not self.opening:
             count = request.sampling.num_samples if request.sampling.beam_width > 1 else 1
             self.answers = [Answer(request, self.sample + beam) for beam in range(count)]
-        self.call = Call(call_id, request, self.seed, self.row.ending_ids, self.opening)
+        is_first_of_two = not has_min_tokens and len(self.opening) < request.sampling.min_tokens
+        self.call = Call(call_id, request, self.seed, ending_ids, self.opening, ending_ids if is_first_of_two else ())
         return self.call
 
     def fell_short(self, reply: Reply) -> bool:
@@ -60,7 +60,7 @@ class _Work:
         return len(self.answers[0].ids) < len(self.opening) + self.call.max_tokens
 
 
-class RelayExecutor:
+class CallExecutor:
     """Each sample is a call of its own. That gives it its own seed, and `n` may exceed the batch size."""
 
     def __init__(self, setup: Setup, runtime: Runtime, limits: Limits, *, is_leader: bool = True) -> None:
@@ -88,7 +88,7 @@ class RelayExecutor:
         for request in unpack_requests(requests, self._setup.sampling):
             ending_ids = request.sampling.ending_ids(self._setup.model.eos_ids)
             row = self._rows[request.row] = _Row(request, tuple(dict.fromkeys(ending_ids)))
-            if faults := values_out_of_range(request.sampling):
+            if faults := self.runtime.values_out_of_range(request.sampling):
                 self._fail(row, "bad_option", "; ".join(f"{option}: {reason}" for option, reason in faults.items()))
                 continue
             seeds = request.seeds()[: 1 if request.sampling.beam_width > 1 else None] >> 1  # torch's are signed
@@ -137,11 +137,11 @@ class RelayExecutor:
             runtime.close()
 
     def _start_calls(self) -> None:
-        """TensorRT-LLM's queue has no bound, and what is in it can be cancelled only once it runs."""
+        """An engine's queue has no bound, and in TensorRT-LLM's a call can be cancelled only once it runs."""
         while self._queued and len(self._started) < CALLS_PER_SLOT * self.limits.max_batch_size:
             work = self._queued.popleft()
             if self._is_wanted(work):
-                call = work.next_call(next(self._call_ids))
+                call = work.next_call(next(self._call_ids), has_min_tokens=self.runtime.has_min_tokens)
                 work.row.call_ids.add(call.id)
                 self._started[call.id] = work
                 self.runtime.start(call)
@@ -161,9 +161,9 @@ class RelayExecutor:
             self._deadlines.setdefault(row.request.row, work.first_reply_at + sampling.timeout_seconds)
         answer = work.answers[0]
         num_seen = len(answer.ids)
-        for beam, news in zip(work.answers, reply.answers, strict=False):
-            beam.extend(news)
-            self._generated_tokens += len(news["output_ids"])
+        for beam, delta in zip(work.answers, reply.answers, strict=False):
+            beam.extend(delta)
+            self._generated_tokens += len(delta["output_ids"])
         if answer.reaches_stop(num_seen, self._tokenizer):
             if reply.finish_reason is None:
                 self.runtime.cancel(reply.call_id)
@@ -173,7 +173,7 @@ class RelayExecutor:
             self._stream(work)
         elif reply.finish_reason == "length" and work.fell_short(reply):
             self._forget(reply.call_id)
-            message = f"TensorRT-LLM lowered max_tokens from {row.request.max_tokens} to fit its KV cache"
+            message = f"the engine lowered max_tokens from {row.request.max_tokens} to fit its KV cache"
             self._fail(row, "kv_cache_too_small", f"{message}: raise engine.kv_fraction or kv_tokens")
         elif work.call.banned_ids and len(answer.ids) < row.request.max_tokens:
             self._forget(reply.call_id)

@@ -1,15 +1,16 @@
-"""The little that the relay needs of either TensorRT-LLM API."""
+"""The little that `CallExecutor` needs of an engine."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from tokenmill.executors.calls.call import Call
 from tokenmill.executors.protocol import ExecutorStats
-from tokenmill.executors.tensorrt_llm.common.call import Call
+from tokenmill.job.sampling import Sampling
 
 
 @dataclass(frozen=True)
 class Reply:
-    """News of a call. One with neither answers nor an error only shows that the call is running."""
+    """What is new of a call. One with neither answers nor an error only shows that the call is running."""
 
     call_id: int
     answers: list[dict[str, Any]] = field(default_factory=list)
@@ -23,7 +24,13 @@ class Reply:
 
 
 class Runtime(Protocol):
-    """A loaded TensorRT-LLM engine. It starts calls in order, and raises once it is broken."""
+    """A loaded engine. It starts calls in order, and raises once it is broken."""
+
+    has_min_tokens: bool
+    """Whether it holds back every ending id for just `min_tokens`. If not, such an answer takes two calls."""
+
+    def values_out_of_range(self, sampling: Sampling) -> dict[str, str]:
+        """The options of a row that the engine would take for something else, and why."""
 
     def start(self, call: Call) -> None: ...
 
@@ -33,6 +40,6 @@ class Runtime(Protocol):
     def cancel(self, call_id: int) -> None: ...
 
     def stats(self) -> ExecutorStats:
-        """All but the generated tokens and the waiting sequences, which the relay counts."""
+        """All but the generated tokens and the waiting sequences, which `CallExecutor` counts."""
 
     def close(self) -> None: ...
