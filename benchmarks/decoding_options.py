@@ -54,7 +54,7 @@ def save_random_tokenizer(folder, vocab_size):
 
 def tokens_per_second(executor, num_rows, length, seed):
     prompts = np.random.default_rng(seed).integers(executor.limits.vocab_size, size=(num_rows, length), dtype=np.int32)
-    columns = [range(num_rows), list(prompts), [length] * num_rows, [None] * num_rows]
+    columns = [range(num_rows), list(prompts), [length] * num_rows, [None] * num_rows, [0] * num_rows]
     started, rows, num_tokens = time.perf_counter(), set(), 0
     executor.submit(pa.record_batch(columns, schema=REQUESTS))
     while len(rows) < num_rows:

@@ -47,6 +47,20 @@ def test_they_are_raw_whatever_chooses_the_tokens(tiny_model, options, engine):
     assert_scores_match(tiny_model, PROMPTS, lines)
 
 
+@pytest.mark.parametrize("engine", [{}, {"max_batch_tokens": 13}], ids=str)
+def test_scoring_starts_where_asked_on_the_cached_prefix(tiny_model, engine):
+    (whole,) = random_prompts(1, longest=1, prefix=63)  # exactly the context
+    starts = [50, 49, 48, 63, 1, 64]
+    sampling = {**EVERYTHING, "max_tokens": 0}
+    lines, _ = complete(tiny_model, [whole] * 6, sampling, score_from=starts, max_sequence_tokens=64, **engine)
+    reference = reference_logprobs(tiny_model, whole)[:-1]
+    for line, start in zip(lines[:-1], starts, strict=False):
+        assert line["prompt_logprobs"] == pytest.approx(reference[range(start - 1, 63), whole[start:]], abs=2e-4)
+        assert [ids[0] for ids in line["prompt_top_ids"]] == reference[start - 1 :].argmax(1).tolist()
+    assert lines[-1]["prompt_logprobs"] is None
+    assert [line["num_reused_tokens"] for line in lines] == [0, 48, 32, 48, 0, 48]
+
+
 def test_tempered(tiny_model):
     sampling = {**EVERYTHING, "max_tokens": 6, "temperature": 0.6, "top_k": 4, "n": 2, "tempered_logprobs": True}
     assert_scores_match(tiny_model, PROMPTS, complete(tiny_model, PROMPTS, sampling)[0], temperature=0.6)

@@ -23,7 +23,7 @@ def make_setup(model, sampling=None, streaming=False, **engine):
     return Setup(engine=engine, sampling=Sampling(**sampling or {}), model=locate_model(engine), streaming=streaming)
 
 
-def make_requests(prompts, max_tokens, options=None):
+def make_requests(prompts, max_tokens, options=None, score_from=None):
     options = options or [None] * len(prompts)
     return pa.RecordBatch.from_pydict(
         {
@@ -31,6 +31,7 @@ def make_requests(prompts, max_tokens, options=None):
             "input_ids": prompts,
             "max_tokens": [(own or {}).get("max_tokens", max_tokens) for own in options],
             "options": [own and json.dumps(own) for own in options],
+            "score_from": score_from or [None] * len(prompts),
         },
         schema=REQUESTS,
     )
@@ -44,13 +45,13 @@ def drain(executor, num_rows):
     return sorted(lines, key=lambda line: (line["row"], line["sample"]))
 
 
-def complete(model, prompts, sampling, options=None, **engine):
+def complete(model, prompts, sampling, options=None, score_from=None, **engine):
     """The completions, and the executor's counters."""
     setup = make_setup(model, sampling, **engine)
     builtin.inspect(setup)
     executor = builtin.load(setup)
     try:
-        executor.submit(make_requests(prompts, setup.sampling.max_tokens, options))
+        executor.submit(make_requests(prompts, setup.sampling.max_tokens, options, score_from))
         return drain(executor, len(prompts)), executor.stats().counters
     finally:
         executor.close()

@@ -20,6 +20,9 @@ REQUESTS = pa.schema(
         "input_ids": TOKEN_IDS,
         "max_tokens": pa.int32(),  # already cut to the room left in the context
         "options": pa.string(),  # the row's own sampling options as a JSON object; null where it has none
+        # With `prompt_logprobs`, the first position whose scores are wanted; null is 0. The `prompt_*` lists may start
+        # there. An executor may also ignore this and score the whole prompt, as the lists are read from their end.
+        "score_from": pa.int32(),
     }
 )
 
@@ -32,6 +35,7 @@ class Request:
     input_ids: NDArray[np.int32]
     max_tokens: int
     sampling: Sampling
+    score_from: int = 0
 
     def seeds(self) -> NDArray[np.uint64]:
         """Each sample's seed: a hash, so that neither batching nor neighbouring rows bear on it."""
@@ -52,11 +56,11 @@ def unpack_requests(requests: pa.RecordBatch, sampling: Sampling) -> Iterator[Re
     """Rows with equal options share one `Sampling`, and their ids are views of the batch."""
     ids, offsets = requests["input_ids"].values.to_numpy(), requests["input_ids"].offsets.to_pylist()
     by_options: dict[str | None, Sampling] = {None: sampling}
-    columns = (requests[name].to_pylist() for name in ("row", "max_tokens", "options"))
-    for index, (row, max_tokens, options) in enumerate(zip(*columns, strict=True)):
+    columns = (requests[name].to_pylist() for name in ("row", "max_tokens", "options", "score_from"))
+    for index, (row, max_tokens, options, score_from) in enumerate(zip(*columns, strict=True)):
         if options not in by_options:
             by_options[options] = sampling.for_row(json.loads(options))
-        yield Request(row, ids[offsets[index] : offsets[index + 1]], max_tokens, by_options[options])
+        yield Request(row, ids[offsets[index] : offsets[index + 1]], max_tokens, by_options[options], score_from or 0)
 
 
 def logprob_fields(sampling: Sampling) -> dict[str, pa.DataType]:

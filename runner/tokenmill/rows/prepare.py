@@ -85,7 +85,8 @@ class Preparer:
 
         rows, texts = chunk["row"].to_numpy(), pa.array(options.texts, pa.string())
         max_tokens = np.minimum(options.max_tokens, limits.max_sequence_tokens - kept).astype(np.int32)
-        requests = pa.record_batch([pa.array(rows), prompt_ids, pa.array(max_tokens), texts], schema=REQUESTS)
+        score_from = pa.nulls(len(chunk), pa.int32())
+        requests = pa.record_batch([rows, prompt_ids, max_tokens, texts, score_from], schema=REQUESTS)
         errors = [error_completion(int(rows[index]), *problems[index]) for index in sorted(problems)]
         return Prepared(
             requests=requests.filter(pa.array(~is_bad)) if problems else requests,

@@ -69,7 +69,8 @@ def _limits(setup: Setup) -> Limits:
     }
     limits = checkpoint_limits(setup.model_copy(update=as_stated), MAX_BATCH_SIZE)
     context = settle_context(config, limits.max_sequence_tokens, engine.max_sequence_tokens)
-    return dataclasses.replace(limits, max_prompt_tokens=context - 1, max_sequence_tokens=context)
+    longest = context if setup.sampling.prompt_logprobs else context - 1  # scoring needs no room for an answer
+    return dataclasses.replace(limits, max_prompt_tokens=longest, max_sequence_tokens=context)
 
 
 def _check_sampling(setup: Setup, limits: Limits) -> None:

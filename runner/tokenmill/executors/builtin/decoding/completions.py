@@ -18,7 +18,8 @@ def completion_lines(row: Row) -> list[dict[str, Any]]:
         "latency_seconds": time.monotonic() - started_at,
     }
     if row.prompt_scores is not None:
-        common |= {f"prompt_{name}": [None, *values] for name, values in _split(row.prompt_scores).items()}
+        for name, values in _split(row.prompt_scores).items():
+            common[f"prompt_{name}"] = values if row.request.score_from else [None, *values]
 
     lines = []
     for sample, sequence in enumerate(row.finished[: sampling.num_samples] if row.is_beam_search else row.sequences):

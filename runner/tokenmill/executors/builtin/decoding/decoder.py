@@ -113,10 +113,10 @@ class Decoder:
 
     def record_prompt_scores(self, scored: list[tuple[Prefill, int]], scores: Floats) -> None:
         for prefill, _ in scored:
-            row = prefill.row
+            row, first = prefill.row, prefill.row.first_logits
             if row.prompt_scores is None:
-                row.prompt_scores = np.empty((len(prefill.tokens) - 1, scores.shape[1]), np.float32)
-            place = row.prompt_scores[prefill.start : prefill.end]
+                row.prompt_scores = np.empty((len(prefill.tokens) - 1 - first, scores.shape[1]), np.float32)
+            place = row.prompt_scores[prefill.start - first : prefill.end - first]
             place[:], scores = scores[: len(place)], scores[len(place) :]
 
     def _record_samples(self, slots: Indices, drawn: Drawn) -> None:

@@ -39,7 +39,7 @@ class Row:
     sequences: list[Sequence] = field(default_factory=list)
     finished: list[Sequence] = field(default_factory=list)
     prompt_scores: NDArray[np.float32] | None = None
-    """A line for each prompt token but the first, laid out as `Sequence.scores`."""
+    """A line for each prompt token after `first_logits`, laid out as `Sequence.scores`."""
     num_reused_tokens: int = 0
     started_at: float | None = None
     first_token_at: float | None = None
@@ -62,7 +62,14 @@ class Row:
 
     @property
     def needs_prompt_scores(self) -> bool:
-        return self.request.sampling.prompt_logprobs and self.first_token_at is None
+        request = self.request
+        is_wanted = request.sampling.prompt_logprobs and request.score_from < len(request.input_ids)
+        return is_wanted and self.first_token_at is None
+
+    @property
+    def first_logits(self) -> int:
+        """The first position whose logits the prompt's scores need: they predict the token after it."""
+        return max(self.request.score_from - 1, 0)
 
     @cached_property
     def page_digests(self) -> list[bytes]:

@@ -139,9 +139,8 @@ class Scheduler:
         row, num_generated = cohort[0].row, len(cohort[0].tokens)
         num_prompt = len(row.request.input_ids)
         length = num_prompt + num_generated
-        reuses = self.policy.prefix_reuse and not row.needs_prompt_scores
-        # At least one token must be computed, for its logits.
-        cached = self._pool.find(row.page_digests[: (length - 1) // PAGE_TOKENS] if reuses else [])
+        reusable = row.first_logits if row.needs_prompt_scores else length - 1  # the cache holds no logits
+        cached = self._pool.find(row.page_digests[: reusable // PAGE_TOKENS] if self.policy.prefix_reuse else [])
         if not self.policy.chunked_prefill and not num_generated and length - len(cached) * PAGE_TOKENS > room:
             return None
 

@@ -1,6 +1,6 @@
 """Turns the scheduler's choice into the arrays of one forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Readout:
     """For each of `lines`, the slot that draws a token from it. A cohort draws from one line."""
     tickets: Indices
     scored: list[tuple[Prefill, int]]
-    """The prefills whose prompt log-probabilities are wanted, each with its first line."""
+    """The parts of prefills whose prompt log-probabilities are wanted, each with its first line."""
 
 
 def build_step(slots: Slots, decoding: Indices, prefills: list[Prefill], sizes: TileSizes) -> tuple[Step, Readout]:
@@ -73,10 +73,11 @@ def _plan_readout(slots: Slots, decoding: Indices, prefills: list[Prefill]) -> t
     kept, lines, drawing = list(range(len(decoding))), [np.arange(len(decoding))], [decoding]
     scored, end_token = [], len(decoding)
     for prefill in prefills:
-        first_token, end_token = end_token, end_token + prefill.end - prefill.start
-        if prefill.row.needs_prompt_scores:
-            scored.append((prefill, len(kept)))
-            kept += range(first_token, end_token)
+        end_token += prefill.end - prefill.start
+        if prefill.row.needs_prompt_scores and prefill.row.first_logits < prefill.end:
+            part = replace(prefill, start=max(prefill.start, prefill.row.first_logits))
+            scored.append((part, len(kept)))
+            kept += range(end_token - (part.end - part.start), end_token)
         elif prefill.is_last:
             kept.append(end_token - 1)
         if prefill.is_last:
