@@ -114,7 +114,7 @@ def test_templates(prepare, tokenizer):
     ("template", "error"),
     [
         ("{{ q.__class__.__mro__ }}", "template_error: .* is unsafe"),
-        ("{{ q * 10**9 }}", "template_error: .* too long"),
+        ("{{ q | center(10**10) }}", "template_error: .* too long"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{{ q }}{% endfor %}{% endfor %}", "row_too_large"),
     ],
 )
