@@ -4,21 +4,6 @@ from collections.abc import Mapping
 
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Setup
-from tokenmill.job.engine import Engine
-
-# The engine settings that only some backends have.
-SETTING_BACKENDS = {
-    "weights": ("builtin", "trtllm"),
-    "gpu_memory_gb": ("builtin",),
-    "pipeline_parallel": ("tensorrt", "trtllm"),
-    "expert_parallel": ("trtllm",),
-    "options": ("trtllm",),
-    "multi_block_mode": ("tensorrt",),
-    "executor_worker": ("tensorrt",),
-    "medusa_choices": ("tensorrt",),
-    "eagle": ("tensorrt",),
-    "lookahead": ("tensorrt",),
-}
 
 
 def refuse(setup: Setup, reasons: Mapping[str, str]) -> None:
@@ -37,9 +22,10 @@ def refuse(setup: Setup, reasons: Mapping[str, str]) -> None:
 
 def refuse_other_backends_settings(setup: Setup) -> None:
     reasons = {
-        f"engine.{setting}": f"remove it, or set engine.backend to {' or '.join(backends)}"
-        for setting, backends in SETTING_BACKENDS.items()
-        if setup.engine.backend not in backends
+        f"{key}.{name}": f"remove it, or set engine.backend to {' or '.join(backends)}"
+        for key, section in (("engine", setup.engine), ("sampling", setup.sampling))
+        for name in type(section).model_fields
+        if (backends := section.backends_of(name)) and setup.engine.backend not in backends
     }
     if setup.engine.mode == "orchestrator" and setup.engine.backend != "tensorrt":
         reasons["engine.mode"] = "only TensorRT engine folders have an orchestrator"
@@ -48,6 +34,4 @@ def refuse_other_backends_settings(setup: Setup) -> None:
 
 def _is_used(setup: Setup, key: str) -> bool:
     section, name = key.split(".")
-    if section == "sampling":
-        return setup.sampling.uses(name)
-    return bool(getattr(setup.engine, name) != Engine.model_fields[name].get_default(call_default_factory=True))
+    return (setup.sampling if section == "sampling" else setup.engine).uses(name)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from tokenmill.job.sampling import TokenId
-from tokenmill.job.section import OneOrMore, Section
+from tokenmill.job.section import Effect, OneOrMore, Only, Section
 
 Paths = tuple[Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)], ...]
 
@@ -66,69 +66,70 @@ class Lookahead(Section):
 class Engine(Section):
     """The model and its backend. A limit left unset is chosen by the backend."""
 
-    model: str = Field(min_length=1)
+    model: Annotated[str, Effect.RESOLVED] = Field(min_length=1)
     """A hub id, a checkpoint folder or a TensorRT engine folder."""
-    revision: str | None = None
+    revision: Annotated[str | None, Effect.RESOLVED] = None
     """The hub branch, tag or commit."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, Effect.RESOLVED] = None
     """A hub id or folder with the tokenizer and the EOS ids, where the model has none of its own."""
-    eos_ids: OneOrMore[TokenId] | None = None
+    eos_ids: Annotated[OneOrMore[TokenId] | None, Effect.RESOLVED] = None
     """The ids that end an answer, in place of the model's."""
-    backend: str = Field("auto", pattern=r"^(auto|builtin|tensorrt|trtllm|[\w.]+:\w+)$")
+    backend: Annotated[str, Effect.RESOLVED] = Field("auto", pattern=r"^(auto|builtin|tensorrt|trtllm|[\w.]+:\w+)$")
     """`auto`, `builtin`, `tensorrt`, `trtllm`, or `module:Class` for an executor of your own."""
-    device: Literal["auto", "cuda", "cpu"] = "auto"
+    device: Annotated[Literal["auto", "cuda", "cpu"], Effect.NONE] = "auto"
     """`auto` takes GPUs where there are any."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Effect.RESOLVED] = "auto"
     """`auto` is float32 on the CPU, and on a GPU the checkpoint's 16-bit type."""
     quantization: Literal["auto", "fp8"] = "auto"
     """`fp8` quantises weights at load and activations as they pass. `auto` follows the checkpoint."""
     kv_dtype: Literal["auto", "fp8"] = "auto"
     """`fp8` halves the KV cache. `auto` follows the checkpoint."""
-    weights: Literal["checkpoint", "random"] = "checkpoint"
+    weights: Annotated[Literal["checkpoint", "random"], Only("builtin", "trtllm")] = "checkpoint"
     """`random` builds the model from its config alone, for timing. The output is marked as such."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Effect.NONE] = False
     """Run Python code that comes with the model."""
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: Annotated[PositiveInt, Effect.NONE] = 1
     """GPUs that share each layer. A TensorRT engine folder states its own."""
-    pipeline_parallel: PositiveInt = 1
-    """Pipeline stages. TensorRT-LLM backends only."""
-    expert_parallel: PositiveInt = 1
-    """Of the `tensor_parallel` GPUs, how many divide the experts. `trtllm` only."""
-    mode: Literal["auto", "orchestrator", "leader"] = "auto"
+    pipeline_parallel: Annotated[PositiveInt, Effect.NONE, Only("tensorrt", "trtllm")] = 1
+    """Pipeline stages."""
+    expert_parallel: Annotated[PositiveInt, Effect.NONE, Only("trtllm")] = 1
+    """Of the `tensor_parallel` GPUs, how many divide the experts."""
+    mode: Annotated[Literal["auto", "orchestrator", "leader"], Effect.NONE] = "auto"
     """How a TensorRT engine's workers start. `auto` is orchestrator for a sharded engine within a node."""
-    executor_worker: Path | None = None
+    executor_worker: Annotated[Path | None, Effect.NONE, Only("tensorrt")] = None
     """The program that orchestrator mode starts for each GPU. By default, TensorRT-LLM's own `executorWorker`."""
-    max_batch_size: PositiveInt | None = None
+    max_batch_size: Annotated[PositiveInt | None, Effect.NONE] = None
     """The most sequences that generate at once."""
-    max_batch_tokens: PositiveInt | None = None
+    max_batch_tokens: Annotated[PositiveInt | None, Effect.NONE] = None
     """The most tokens in one forward pass."""
-    max_sequence_tokens: int | None = Field(None, ge=2)
+    max_sequence_tokens: Annotated[int | None, Effect.NONE] = Field(None, ge=2)
     """The context: prompt and answer together. By default, the model's."""
-    kv_fraction: float | None = Field(None, gt=0, lt=1)
+    kv_fraction: Annotated[float | None, Effect.NONE] = Field(None, gt=0, lt=1)
     """The share of the GPU memory left after loading that holds the KV cache."""
-    kv_tokens: PositiveInt | None = None
+    kv_tokens: Annotated[PositiveInt | None, Effect.NONE] = None
     """A cap on the tokens in the KV cache."""
-    gpu_memory_gb: PositiveFloat | None = None
-    """A cap on all that the engine takes of each GPU, in GiB. `builtin` only."""
-    prefix_reuse: bool | None = None
+    gpu_memory_gb: Annotated[PositiveFloat | None, Effect.NONE, Only("builtin")] = None
+    """A cap on all that the engine takes of each GPU, in GiB."""
+    prefix_reuse: Annotated[bool | None, Effect.NONE] = None
     """Compute a prefix that rows share only once. By default on, where the engine allows."""
-    chunked_prefill: bool | None = None
+    chunked_prefill: Annotated[bool | None, Effect.NONE] = None
     """Spread a long prompt over several forward passes. By default on, where the engine allows."""
-    scheduler_policy: Literal["max_utilization", "guaranteed_no_evict"] | None = None
+    scheduler_policy: Annotated[Literal["max_utilization", "guaranteed_no_evict"] | None, Effect.NONE] = None
     """Admit rows hopefully and preempt when the cache fills, or only when `max_tokens` is sure to fit."""
-    multi_block_mode: bool | None = None
-    """Split attention over long contexts among more of the GPU. `tensorrt` only."""
-    cuda_graphs: bool | None = None
+    multi_block_mode: Annotated[bool | None, Effect.NONE, Only("tensorrt")] = None
+    """Split attention over long contexts among more of the GPU."""
+    cuda_graphs: Annotated[bool | None, Effect.NONE] = None
     """Replay forward passes as CUDA graphs."""
-    medusa_choices: DraftTree | None = None
+    # Drafts only guess ahead what decoding would choose anyway.
+    medusa_choices: Annotated[DraftTree | None, Effect.NONE, Only("tensorrt")] = None
     """A Medusa engine's draft tree: `[0, 2]` is the first head's best token, then the second head's third best."""
-    eagle: Eagle | None = None
+    eagle: Annotated[Eagle | None, Effect.NONE, Only("tensorrt")] = None
     """Settings for an Eagle engine."""
-    lookahead: Lookahead | None = None
+    lookahead: Annotated[Lookahead | None, Effect.NONE, Only("tensorrt")] = None
     """Settings for a Lookahead engine."""
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: Annotated[dict[str, Any], Effect.RESOLVED, Only("trtllm")] = Field(default_factory=dict)
     """Further arguments for `tensorrt_llm.LLM`, or for an executor of your own."""
-    load_seconds: PositiveFloat = 1800
+    load_seconds: Annotated[PositiveFloat, Effect.NONE] = 1800
     """An engine that has not loaded by then is given up."""
-    stall_seconds: PositiveFloat = 300
+    stall_seconds: Annotated[PositiveFloat, Effect.NONE] = 300
     """An engine or rank that has work and makes no progress for this long is taken to be stuck."""

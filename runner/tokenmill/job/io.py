@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from tokenmill.job.sampling import Text
-from tokenmill.job.section import OneOrMore, Section
+from tokenmill.job.section import Effect, OneOrMore, Section
 
 Format = Literal["parquet", "arrow", "npy", "jsonl", "json", "csv", "tsv"]
 
@@ -29,11 +29,11 @@ class Message(Section):
 class Input(Section):
     """The prompts."""
 
-    path: OneOrMore[Text]
+    path: Annotated[OneOrMore[Text], Effect.NONE]
     """A file, folder, glob or URL, or a list of them, relative to the file that says it."""
     format: Format | None = None
     """By default, what each file's name says."""
-    column: str | None = None
+    column: Annotated[str | None, Effect.RESOLVED] = None
     """The column of token ids, text or chat messages. Needed only where several could be the prompt."""
     template: Text | Annotated[tuple[Message, ...], Field(min_length=1)] | None = None
     """Jinja that makes the prompt from a row's columns: a string for plain text, or a list of `role` and `content`."""
@@ -41,13 +41,13 @@ class Input(Section):
     """Variables for the model's chat template, such as `enable_thinking: false`."""
     pad_id: int | None = Field(None, ge=-(2**31), lt=2**31)
     """An id to strip from both ends of each prompt, for padded ids that come without an `attention_mask` column."""
-    limit: PositiveInt | None = None
+    limit: Annotated[PositiveInt | None, Effect.NONE] = None
     """Run only the first rows. It may be raised between attempts."""
-    too_long: Literal["error", "keep_start", "keep_end"] = "error"
+    too_long: Annotated[Literal["error", "keep_start", "keep_end"], Effect.NONE] = "error"
     """What becomes of a prompt that the model cannot hold: an error row, or a truncated prompt."""
-    max_row_mb: float = Field(16, gt=0, le=256)
+    max_row_mb: Annotated[float, Effect.NONE] = Field(16, gt=0, le=256)
     """The largest prompt, and the longest line of a text file, in MiB."""
-    window_mb: PositiveFloat = 256
+    window_mb: Annotated[PositiveFloat, Effect.NONE] = 256
     """How much input is read and planned at a time, in MiB. Rows in different windows share no prefill."""
 
     @field_validator("path")
@@ -76,15 +76,15 @@ class Input(Section):
 class Output(Section):
     """The results."""
 
-    path: Path
+    path: Annotated[Path, Effect.NONE]
     """The output folder, on a file system that every node shares."""
-    commit_seconds: PositiveFloat = 60
+    commit_seconds: Annotated[PositiveFloat, Effect.NONE] = 60
     """A finished row is safe on disk within this time."""
-    part_mb: PositiveFloat = 64
+    part_mb: Annotated[PositiveFloat, Effect.NONE] = 64
     """The size at which a replica starts its next Parquet part, in MiB."""
-    columns: OneOrMore[str] | None = None
+    columns: Annotated[OneOrMore[str] | None, Effect.RESOLVED] = None
     """The input columns to carry over. By default, all."""
-    text: bool | None = None
+    text: Annotated[bool | None, Effect.RESOLVED] = None
     """Write `output_text`. By default, when the prompts are text."""
     include_prompt: bool = False
     """Put the prompt in front of `output_ids` and `output_text`."""

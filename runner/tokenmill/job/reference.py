@@ -80,6 +80,8 @@ def _table(section: Schema) -> Iterator[str]:
         if field.get("default") not in (None, [], {}):
             default = f"`{json.dumps(field['default']).strip(chr(34))}`"
         meaning = " ".join(field.get("description", "").split()).replace("|", "\\|")
+        if "backends" in field:
+            meaning += f" Backends: {', '.join(f'`{backend}`' for backend in field['backends'])}."
         yield f"| `{name}` | {_type_name(field)} | {default} | {meaning} |"
 
 

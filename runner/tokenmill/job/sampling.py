@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from tokenmill.job.section import OneOrMore, Section
+from tokenmill.job.section import Effect, OneOrMore, Section
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Text = Annotated[str, Field(min_length=1)]
@@ -92,7 +92,7 @@ class Sampling(Section):
     """Answers match this regular expression."""
     choices: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
     """Each answer is one of these strings."""
-    timeout_seconds: PositiveFloat | None = None
+    timeout_seconds: Annotated[PositiveFloat | None, Effect.NONE] = None
     """A row that has run for this long becomes an error row."""
     logprobs: bool = False
     """Write the log-probability of each chosen token, and their sum."""
@@ -124,9 +124,9 @@ class Sampling(Section):
         """The single tokens that end an answer, given the model's EOS ids."""
         return self.stop_ids if self.ignore_eos else eos_ids + self.stop_ids
 
-    def uses(self, option: str) -> bool:
+    def uses(self, name: str) -> bool:
         """Whether any row may have this option at other than its default."""
-        return option in self.columns or getattr(self, option) != Sampling.model_fields[option].default
+        return name in self.columns or super().uses(name)
 
     def for_row(self, overrides: dict[str, Any]) -> "Sampling":
         """These options with one row's own values, validated together."""

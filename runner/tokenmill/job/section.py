@@ -1,5 +1,6 @@
 """What all sections of a job file have in common."""
 
+from enum import Enum, auto
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, GetJsonSchemaHandler
@@ -20,7 +21,44 @@ OneOrMore = Annotated[
 ]
 
 
+class Effect(Enum):
+    """How a setting bears on the results. A field that states none has `VALUE`, so a new one is safe from the start."""
+
+    VALUE = auto()
+    """Another value gives other results."""
+    RESOLVED = auto()
+    """What it resolves to counts, so that a moved model or a spelt-out default is no change."""
+    NONE = auto()
+    """It may change between the attempts of a job."""
+
+
+class Only:
+    """The backends that honour a setting. Our others refuse a job that sets it."""
+
+    def __init__(self, *backends: str) -> None:
+        self.backends = backends
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return handler(schema) | {"backends": list(self.backends)}
+
+
 class Section(BaseModel):
-    """Immutable, closed to unknown keys, and documented by the docstring under each field."""
+    """Immutable, closed to unknown keys, and documented by the docstring under each field.
+
+    A field states its `Effect` and its backends in its annotation: `Annotated[int, Effect.NONE, Only("builtin")]`.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def effect_of(cls, name: str) -> Effect:
+        return next((mark for mark in cls.model_fields[name].metadata if isinstance(mark, Effect)), Effect.VALUE)
+
+    @classmethod
+    def backends_of(cls, name: str) -> tuple[str, ...] | None:
+        """None where every backend honours the setting."""
+        return next((mark.backends for mark in cls.model_fields[name].metadata if isinstance(mark, Only)), None)
+
+    def uses(self, name: str) -> bool:
+        """Whether the setting is at other than its default."""
+        return bool(getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True))

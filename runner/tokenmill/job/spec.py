@@ -1,13 +1,13 @@
 """The job as a whole."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
 from tokenmill.job.engine import Engine
 from tokenmill.job.io import Input, Output
 from tokenmill.job.sampling import Sampling
-from tokenmill.job.section import Section
+from tokenmill.job.section import Effect, Section
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.tune import Tune
 
@@ -19,13 +19,13 @@ class Job(Section):
     output: Output
     engine: Engine
     sampling: Sampling = Sampling()
-    slurm: Slurm = Slurm()
-    tune: Tune = Tune()
-    replicas: Literal["auto"] | PositiveInt = "auto"
+    slurm: Annotated[Slurm, Effect.NONE] = Slurm()
+    tune: Annotated[Tune, Effect.NONE] = Tune()
+    replicas: Annotated[Literal["auto"] | PositiveInt, Effect.NONE] = "auto"
     """Copies of the engine. `auto` is the visible GPUs over the GPUs of one engine, and 1 without a GPU."""
-    plan: bool = True
+    plan: Annotated[bool, Effect.NONE] = True
     """Reorder rows so that shared prefixes meet and costly work starts first. Results are the same either way."""
-    max_error_rate: float = Field(0.01, ge=0, le=1)
+    max_error_rate: Annotated[float, Effect.NONE] = Field(0.01, ge=0, le=1)
     """A finished job with a larger share of error rows exits with status 3."""
 
 

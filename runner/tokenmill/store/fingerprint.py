@@ -1,7 +1,4 @@
-"""All that a job's results depend on, by name, so that a refusal to resume can say what changed.
-
-A setting counts unless it is listed here as harmless, so that a new one is safe from the start.
-"""
+"""All that a job's results depend on, by name, so that a refusal to resume can say what changed."""
 
 import hashlib
 import json
@@ -12,30 +9,13 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.executors.protocol import Setup
-from tokenmill.job.spec import Job
+from tokenmill.job.section import Effect
+from tokenmill.job.spec import SECTIONS, Job
 from tokenmill.store.digest import sampled_digest
 from tokenmill.store.redact import redact
 
 Fingerprint = dict[str, str]
 
-_MAY_CHANGE = {
-    "input": {"path", "limit", "too_long", "max_row_mb", "window_mb"},
-    "output": {"path", "commit_seconds", "part_mb"},
-    "sampling": {"timeout_seconds"},
-    "engine": {
-        *("device", "mode", "tensor_parallel", "pipeline_parallel", "expert_parallel"),
-        *("max_batch_size", "max_batch_tokens", "max_sequence_tokens", "kv_fraction", "kv_tokens", "gpu_memory_gb"),
-        *("prefix_reuse", "chunked_prefill", "scheduler_policy", "multi_block_mode", "cuda_graphs"),
-        *("load_seconds", "stall_seconds", "trust_remote_code", "executor_worker"),
-        *("medusa_choices", "eagle", "lookahead"),  # these only guess ahead what greedy decoding would choose
-    },
-}
-# These count by what they resolve to, so that a moved model or a spelt-out default is no change.
-_RESOLVED = {
-    "input": {"column"},
-    "output": {"columns", "text"},
-    "engine": {"model", "revision", "tokenizer", "eos_ids", "backend", "dtype", "options"},
-}
 # Of each of these, the first kind that is present is the one that gets loaded.
 _WEIGHTS = (["*.engine"], ["*.safetensors"], ["*.bin"])
 _VOCABULARIES = (["tokenizer.json"], ["*.model", "*.tiktoken", "vocab.*", "merges.txt"])
@@ -50,9 +30,10 @@ def job_fingerprint(
 ) -> Fingerprint:
     fingerprint = {
         f"{section}.{name}": _describe(value)
-        for section, harmless in _MAY_CHANGE.items()
+        for section, model in SECTIONS.items()
+        if Job.effect_of(section) is Effect.VALUE
         for name, value in getattr(job, section).model_dump(mode="json").items()
-        if name not in harmless | _RESOLVED.get(section, set())
+        if model.effect_of(name) is Effect.VALUE
     }
     options = redact(job.engine.model_dump(mode="json")["options"])
     fingerprint |= {f"engine.options.{name}": _describe(value) for name, value in options.items()}
