@@ -1,6 +1,7 @@
-"""The ways a job can end other than well, each with its exit status."""
+"""How a job can fail, with its exit status, and how a row can, with its `error_code`."""
 
-from typing import Any, ClassVar
+from enum import Enum
+from typing import Any, ClassVar, Literal
 
 
 class TokenmillError(Exception):
@@ -33,3 +34,45 @@ class StoppedEarly(TokenmillError):
     """The job was asked to stop. The same command resumes it."""
 
     exit_status = 75
+
+
+class ErrorCode(str, Enum):
+    """The `error_code` of an error row, and whose fault it is.
+
+    A row's fault says nothing about the engine's health. A user's executor may give other codes, which count as the
+    engine's.
+    """
+
+    # Found before the row reaches an engine.
+    NULL_PROMPT = "null_prompt", "row"
+    EMPTY_PROMPT = "empty_prompt", "row"
+    BAD_TOKEN_ID = "bad_token_id", "row"
+    BAD_ATTENTION_MASK = "bad_attention_mask", "row"
+    PROMPT_TOO_LONG = "prompt_too_long", "row"
+    ROW_TOO_LARGE = "row_too_large", "row"
+    BAD_TEXT = "bad_text", "row"
+    BAD_PROMPT = "bad_prompt", "row"
+    BAD_MESSAGES = "bad_messages", "row"
+    TEMPLATE_ERROR = "template_error", "row"
+    BAD_OPTION = "bad_option", "row"
+    # Found by running it.
+    REJECTED = "rejected", "row"
+    KV_CACHE_TOO_SMALL = "kv_cache_too_small", "row"
+    CONSTRAINT_FAILED = "constraint_failed", "row"
+    TOO_FEW_BEAMS = "too_few_beams", "row"
+    TIMEOUT = "timeout", "row"
+    ENGINE_CRASH = "engine_crash", "row"
+    NO_TOKEN = "no_token", "engine"
+
+    fault: Literal["row", "engine"]
+
+    def __new__(cls, code: str, fault: Literal["row", "engine"]) -> "ErrorCode":
+        member = str.__new__(cls, code)
+        member._value_, member.fault = code, fault
+        return member
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+ROW_FAULTS = tuple(str(code) for code in ErrorCode if code.fault == "row")

@@ -70,10 +70,10 @@ def test_a_padded_vocabulary_and_a_second_eos(tmp_path):
 @pytest.mark.parametrize(
     ("bad", "code", "cause"),
     [
-        ({"regex": "(a"}, "invalid_option", "regex cannot be enforced"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "invalid_option", "uniqueItems"),
-        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "invalid_option", "json_schema"),
-        ({"regex": "a.b", "stop": "."}, "invalid_option", "stop: remove it"),
+        ({"regex": "(a"}, "bad_option", "regex cannot be enforced"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "bad_option", "uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "bad_option", "json_schema"),
+        ({"regex": "a.b", "stop": "."}, "bad_option", "stop: remove it"),
         ({"choices": ["a"], "min_tokens": 5}, "no_token", "min_tokens and the constraint"),
     ],
     ids=str,

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.checkpoint.tokenizer import load_tokenizer
-from tokenmill.errors import InvalidJob
+from tokenmill.errors import ErrorCode, InvalidJob
 from tokenmill.executors.batches import REQUESTS, completion_schema, error_completion, pack_completions
 from tokenmill.executors.protocol import Limits
 from tokenmill.inputs.arrays import Flags, Ints, Ragged, offsets_of, ranges
@@ -65,13 +65,15 @@ class Preparer:
         too_long = lengths > longest
 
         # Where a row has several problems, the one added last is reported.
-        problems: Problems = {index: ("bad_option", message) for index, message in options.problems.items()}
+        problems: Problems = {index: (ErrorCode.BAD_OPTION, message) for index, message in options.problems.items()}
         if self._job.input.too_long == "error":
             for index in np.flatnonzero(too_long).tolist():
                 size = f"far more than {longest[index]:,}" if index in prompts.partial else f"{lengths[index]:,}"
                 message = f"the prompt has {size} tokens, and the limit is {longest[index]:,}; see input.too_long"
-                problems[index] = ("prompt_too_long", message)
-        problems |= dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), ("empty_prompt", "the prompt is empty"))
+                problems[index] = (ErrorCode.PROMPT_TOO_LONG, message)
+        problems |= dict.fromkeys(
+            np.flatnonzero(lengths == 0).tolist(), (ErrorCode.EMPTY_PROMPT, "the prompt is empty")
+        )
         problems |= self._bad_ids(ids) | prompts.problems
         is_bad = np.zeros(len(chunk), np.bool_)
         is_bad[list(problems)] = True
@@ -111,7 +113,7 @@ class Preparer:
             message = (
                 f"token {position - ids.offsets[row]} is {value}, but the vocabulary's ids are 0 to {vocab_size - 1}"
             )
-            problems[row] = ("bad_token_id", message)
+            problems[row] = (ErrorCode.BAD_TOKEN_ID, message)
         return problems
 
     def _truncate(self, ids: Ragged, kept: Ints, truncated: Flags) -> Ragged:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.errors import ErrorCode
 from tokenmill.inputs.arrays import Ragged, split_by_size, to_flags, value_bytes
 from tokenmill.inputs.columns import python_values
 from tokenmill.inputs.layout import LIST_NAMES, Layout
@@ -20,7 +21,7 @@ from tokenmill.rows.template import Template
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import find_manifest
 
-Problems = dict[int, tuple[str, str]]
+Problems = dict[int, tuple[ErrorCode, str]]
 """The error code and message of each bad row, by its index in the chunk."""
 
 _ENCODED_AT_ONCE_CHARS = 2**20  # the tokenizer takes over 100 bytes for each
@@ -65,9 +66,9 @@ class PromptReader:
         misfit[list(unparsed_masks)] = True
         problems: Problems = {}
         for flags, problem in (
-            (misfit, ("bad_attention_mask", f"{mask_column} should have a 0 or a 1 for each id")),
+            (misfit, (ErrorCode.BAD_ATTENTION_MASK, f"{mask_column} should have a 0 or a 1 for each id")),
             (value_bytes(lists) > self._max_bytes, self._too_large()),
-            (to_flags(lists.is_null()), ("null_prompt", "the prompt is null")),
+            (to_flags(lists.is_null()), (ErrorCode.NULL_PROMPT, "the prompt is null")),
         ):
             problems |= dict.fromkeys(np.flatnonzero(flags).tolist(), problem)
         return Prompts(ids, problems | unparsed, set())
@@ -107,37 +108,37 @@ class PromptReader:
             try:
                 prompt = self._template.render(cells, self._max_bytes)
             except Exception as error:  # a template can raise whatever Python can
-                raise BadRow("template_error", f"input.template: {error!s:.300}") from None
+                raise BadRow(ErrorCode.TEMPLATE_ERROR, f"input.template: {error!s:.300}") from None
         else:
             (prompt,) = cells.values()
             if self._layout.kind == "json" and self._layout.prompt_column in LIST_NAMES:
                 prompt = _parsed(prompt)
         if prompt is None:
-            raise BadRow("null_prompt", "the prompt is null")
+            raise BadRow(ErrorCode.NULL_PROMPT, "the prompt is null")
         if not isinstance(prompt, str | list):
-            raise BadRow("bad_prompt", f"expected token ids, text or chat messages, not {prompt!r:.60}")
+            raise BadRow(ErrorCode.BAD_PROMPT, f"expected token ids, text or chat messages, not {prompt!r:.60}")
         if not prompt:
-            raise BadRow("empty_prompt", "the prompt is empty")
+            raise BadRow(ErrorCode.EMPTY_PROMPT, "the prompt is empty")
         return prompt
 
     def _render_chat(self, messages: list[Any]) -> str:
         assert self._tokenizer is not None
         for number, message in enumerate(messages):
             if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-                raise BadRow("bad_messages", f"message {number} has no role")
+                raise BadRow(ErrorCode.BAD_MESSAGES, f"message {number} has no role")
             if message.get("content") is None and not message.get("tool_calls"):
-                raise BadRow("bad_messages", f"message {number} has no content")
+                raise BadRow(ErrorCode.BAD_MESSAGES, f"message {number} has no content")
         generate = self._job.sampling.max_tokens > 0
         try:
             return self._tokenizer.render_chat(messages, generate=generate, **self._chat_variables)
         except Exception as error:
-            raise BadRow("bad_messages", f"chat template: {error!s:.300}") from None
+            raise BadRow(ErrorCode.BAD_MESSAGES, f"chat template: {error!s:.300}") from None
 
     def _checked_text(self, text: str) -> str:
         try:
             size = len(text) if text.isascii() else len(text.encode())
         except UnicodeEncodeError as error:
-            raise BadRow("bad_text", f"character {error.start} is half of a surrogate pair") from None
+            raise BadRow(ErrorCode.BAD_TEXT, f"character {error.start} is half of a surrogate pair") from None
         if size > self._max_bytes:
             raise BadRow(*self._too_large())
         return text
@@ -157,8 +158,11 @@ class PromptReader:
         assert self._tokenizer is not None
         return self._tokenizer.encode(texts, is_chat=is_chat)
 
-    def _too_large(self) -> tuple[str, str]:
-        return "row_too_large", f"the prompt is larger than input.max_row_mb ({self._job.input.max_row_mb:g} MiB)"
+    def _too_large(self) -> tuple[ErrorCode, str]:
+        return (
+            ErrorCode.ROW_TOO_LARGE,
+            f"the prompt is larger than input.max_row_mb ({self._job.input.max_row_mb:g} MiB)",
+        )
 
 
 def _id_lists(chunk: pa.Table, name: str) -> tuple[pa.ListArray, Problems]:
@@ -181,7 +185,7 @@ def _values(chunk: pa.Table, name: str) -> list[Any]:
         return python_values(chunk, name)
     except (ValueError, OverflowError) as error:
         if len(chunk) == 1:
-            return [BadRow("bad_text", f"{name} cannot be read: {error}")]
+            return [BadRow(ErrorCode.BAD_TEXT, f"{name} cannot be read: {error}")]
         return _values(chunk.slice(0, len(chunk) // 2), name) + _values(chunk.slice(len(chunk) // 2), name)
 
 
@@ -190,13 +194,13 @@ def _parsed(prompt: Any) -> Any:
     try:
         return json.loads(prompt) if isinstance(prompt, str) and prompt else prompt
     except (ValueError, RecursionError):
-        raise BadRow("bad_prompt", f"expected a list in JSON, not {prompt!r:.60}") from None
+        raise BadRow(ErrorCode.BAD_PROMPT, f"expected a list in JSON, not {prompt!r:.60}") from None
 
 
 def _checked_ids(ids: Any) -> list[int]:
     if not isinstance(ids, list):
-        raise BadRow("bad_prompt", f"expected a list of token ids, not {ids!r:.60}")
+        raise BadRow(ErrorCode.BAD_PROMPT, f"expected a list of token ids, not {ids!r:.60}")
     for position, value in enumerate(ids):
         if type(value) is not int or abs(value) >= 2**63:
-            raise BadRow("bad_token_id", f"token {position} is {value!r:.60}, which is not a token id")
+            raise BadRow(ErrorCode.BAD_TOKEN_ID, f"token {position} is {value!r:.60}, which is not a token id")
     return ids

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.errors import ErrorCode
 from tokenmill.executors.batches import Request, completion_schema, error_completion, pack_completions, unpack_requests
 from tokenmill.executors.calls.answer import Answer
 from tokenmill.executors.calls.call import Call
@@ -89,7 +90,9 @@ class CallExecutor:
             ending_ids = request.sampling.ending_ids(self._setup.model.eos_ids)
             row = self._rows[request.row] = _Row(request, tuple(dict.fromkeys(ending_ids)))
             if faults := self.runtime.values_out_of_range(request.sampling):
-                self._fail(row, "bad_option", "; ".join(f"{option}: {reason}" for option, reason in faults.items()))
+                self._fail(
+                    row, ErrorCode.BAD_OPTION, "; ".join(f"{option}: {reason}" for option, reason in faults.items())
+                )
                 continue
             seeds = request.seeds()[: 1 if request.sampling.beam_width > 1 else None] >> 1  # torch's are signed
             self._queued.extend(_Work(row, sample, seed) for sample, seed in enumerate(seeds.tolist()))
@@ -152,7 +155,7 @@ class CallExecutor:
         if reply.error is not None:
             self._forget(reply.call_id)
             if reply.is_rows_fault:
-                self._fail(row, "rejected", reply.error)
+                self._fail(row, ErrorCode.REJECTED, reply.error)
             else:
                 self._retry(work, reply.error)
             return
@@ -174,7 +177,7 @@ class CallExecutor:
         elif reply.finish_reason == "length" and work.fell_short(reply):
             self._forget(reply.call_id)
             message = f"the engine lowered max_tokens from {row.request.max_tokens} to fit its KV cache"
-            self._fail(row, "kv_cache_too_small", f"{message}: raise engine.kv_fraction or kv_tokens")
+            self._fail(row, ErrorCode.KV_CACHE_TOO_SMALL, f"{message}: raise engine.kv_fraction or kv_tokens")
         elif work.call.banned_ids and len(answer.ids) < row.request.max_tokens:
             self._forget(reply.call_id)
             self._stream(work)
@@ -217,9 +220,9 @@ class CallExecutor:
     def _expire_rows(self) -> None:
         now = time.monotonic()
         for row in [self._rows[row] for row, deadline in self._deadlines.items() if deadline <= now]:
-            self._fail(row, "timeout", f"the row ran for more than {row.request.sampling.timeout_seconds} s")
+            self._fail(row, ErrorCode.TIMEOUT, f"the row ran for more than {row.request.sampling.timeout_seconds} s")
 
-    def _fail(self, row: _Row, code: str, message: str) -> None:
+    def _fail(self, row: _Row, code: ErrorCode, message: str) -> None:
         self._drop(row)
         self._lines.append(error_completion(row.request.row, code, message))
 

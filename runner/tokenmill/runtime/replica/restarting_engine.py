@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.engine_process.client import EngineClient, EngineFailure
-from tokenmill.errors import InvalidJob, JobFailed, TokenmillError
+from tokenmill.errors import ErrorCode, InvalidJob, JobFailed, TokenmillError
 from tokenmill.executors.batches import REQUESTS, completion_schema, error_completion, pack_completions
 from tokenmill.executors.protocol import ExecutorStats, Limits
 from tokenmill.runtime.messages import Assignment
@@ -146,7 +146,7 @@ class RestartingEngine:
         is_probe, failed = rows >= _FIRST_PROBE_ROW, np.zeros(len(rows), np.bool_)
         if completions["error_code"].null_count < len(rows):
             # A time-out is the job's own rule at work, and casts no doubt on the engine.
-            is_fault = pc.not_equal(completions["error_code"], "timeout").fill_null(False)
+            is_fault = pc.not_equal(completions["error_code"], ErrorCode.TIMEOUT).fill_null(False)
             failed = np.isin(rows, completions["row"].filter(is_fault).to_numpy())
         if not failed.all():
             self._clear_doubts()
@@ -191,7 +191,7 @@ class RestartingEngine:
         self._warn(f"row {row} keeps ending its engine, and becomes an error row")
         message = f"run on its own, this row ended its engine {LONE_CRASHES} times: {redact(str(failure))}"
         schema = completion_schema(self._assignment.setup.sampling)
-        self._answers.append(pack_completions([error_completion(row, "engine_crash", message)], schema))
+        self._answers.append(pack_completions([error_completion(row, ErrorCode.ENGINE_CRASH, message)], schema))
         self._convictions_in_a_row += 1
 
     def _requests_for(self, rows: list[int]) -> list[pa.RecordBatch]:

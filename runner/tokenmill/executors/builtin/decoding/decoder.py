@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from tokenmill.errors import ErrorCode
 from tokenmill.executors.batches import Request, error_completion
 from tokenmill.executors.builtin.decoding.beams import advance_beams
 from tokenmill.executors.builtin.decoding.completions import completion_lines
@@ -60,7 +61,7 @@ class Decoder:
                 for sequence, matcher in zip(row.sequences, self._grammars.matchers(request.sampling), strict=False):
                     sequence.matcher = matcher
             except ValueError as error:
-                self.lines.append(error_completion(request.row, "invalid_option", str(error)))
+                self.lines.append(error_completion(request.row, ErrorCode.BAD_OPTION, str(error)))
                 return
         if request.sampling is not self._setup.sampling:
             self._stops.expect(request.sampling)
@@ -79,7 +80,7 @@ class Decoder:
         limits = {row: limit for row in self.rows.values() if (limit := row.request.sampling.timeout_seconds)}
         expiries = {row: (row.started_at or now) + limit for row, limit in limits.items()}
         late = [row for row, expiry in expiries.items() if expiry < now]
-        self._fail({row: f"not finished after {limits[row]:g} seconds" for row in late}, "timeout")
+        self._fail({row: f"not finished after {limits[row]:g} seconds" for row in late}, ErrorCode.TIMEOUT)
         self._next_expiry = min((expiry for expiry in expiries.values() if expiry >= now), default=math.inf)
 
     def plan_draws(self, readout: Readout) -> tuple[Draws, Indices]:
@@ -90,7 +91,7 @@ class Decoder:
     def record_draws(self, slots: Indices, tickets: Indices, drawn: Drawn) -> None:
         state = self._slots
         is_failed = (state.ticket[slots] == tickets) & (drawn.tokens[:, 0] < 0)
-        self._fail(dict.fromkeys(self._rows_of(slots[is_failed]), _NO_TOKEN), "no_token")
+        self._fail(dict.fromkeys(self._rows_of(slots[is_failed]), _NO_TOKEN), ErrorCode.NO_TOKEN)
         is_live = state.ticket[slots] == tickets  # the others were preempted, cancelled or found finished
         for row in self._rows_of(slots[is_live & (state.num_generated[slots] == 0)]):
             row.first_token_at = row.first_token_at or time.monotonic()
@@ -154,13 +155,13 @@ class Decoder:
             sequence = self._slots.sequences[slot]
             if sequence.matcher and not sequence.matcher.consume_token(token):
                 faults[sequence.row] = sequence.matcher.get_error().partition("\n")[0]
-        self._fail(faults, "constraint_failed")
+        self._fail(faults, ErrorCode.CONSTRAINT_FAILED)
 
     def _record_beams(self, row: Row, drawn: Drawn) -> None:
         if advance_beams(row, drawn, self._slots, self._stops):
             return
         if len(row.finished) < row.request.sampling.num_samples:
-            self._fail({row: f"only {len(row.finished)} different answers are possible"}, "too_few_beams")
+            self._fail({row: f"only {len(row.finished)} different answers are possible"}, ErrorCode.TOO_FEW_BEAMS)
             return
         for beam in row.sequences:
             self._scheduler.finish(cast(int, beam.slot))
@@ -184,9 +185,9 @@ class Decoder:
         if row.is_beam_search:
             message += f" with all its beams at once, and at most {len(self._slots.ticket):,} of them"
         remedy = "lower max_tokens, or make room with engine.kv_tokens, kv_dtype or tensor_parallel"
-        return error_completion(row.request.row, "kv_cache_too_small", f"{message}: {remedy}")
+        return error_completion(row.request.row, ErrorCode.KV_CACHE_TOO_SMALL, f"{message}: {remedy}")
 
-    def _fail(self, messages: dict[Row, str], code: str) -> None:
+    def _fail(self, messages: dict[Row, str], code: ErrorCode) -> None:
         if messages:  # dropping rows walks the whole queue
             self._scheduler.drop({self.rows.pop(row.request.row) for row in messages})
             self.lines += [error_completion(row.request.row, code, message) for row, message in messages.items()]
