@@ -12,6 +12,7 @@ import tokenizers
 
 from tokenmill.checkpoint.chat import ChatTemplate
 from tokenmill.checkpoint.files import ModelFiles, read_json
+from tokenmill.checkpoint.responses import ResponseParser, response_parser
 from tokenmill.errors import InvalidJob
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -45,6 +46,7 @@ class Tokenizer:
         }
         self.bos_id, self.eos_id, self.pad_id = map(self._special_id, ("bos_token", "eos_token", "pad_token"))
         self._chat_source = _chat_source(folder, config)
+        self._response_template = config.get("response_template")
         self._always_adds_bos = bool(config.get("add_bos_token")) and self.bos_id is not None
 
     def encode(self, texts: Sequence[str], *, is_chat: bool = False) -> list[list[int]]:
@@ -67,6 +69,10 @@ class Tokenizer:
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
         return None if self._chat_source is None else ChatTemplate(self._chat_source, self._special_tokens)
+
+    @cached_property
+    def responses(self) -> ResponseParser:
+        return response_parser(self._chat_source or "", self._response_template)
 
     def render_chat(self, messages: list[dict[str, Any]], *, generate: bool = True, **variables: Any) -> str:
         """Unless it is to `generate` from, a chat that ends with the assistant's turn is closed."""
