@@ -85,11 +85,6 @@ def _check_sampling(setup: Setup, limits: Limits) -> None:
 
 def _check_constraint(setup: Setup) -> None:
     _require("llguidance", "constrained output")
-    from tokenmill.executors.builtin.decoding.grammars import grammar_of
+    from tokenmill.executors.grammars import check_constraint
 
-    if not setup.model.eos_ids:
-        raise InvalidJob("a constrained answer ends with EOS, and the model names none: set engine.eos_ids")
-    try:
-        grammar_of(setup.sampling)
-    except ValueError as error:
-        raise InvalidJob(f"sampling.{error}") from None
+    check_constraint(setup)

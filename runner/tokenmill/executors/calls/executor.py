@@ -124,7 +124,7 @@ class CallExecutor:
         width = self._setup.sampling.beam_width
         return replace(
             stats,
-            generated_tokens=self._generated_tokens,
+            generated_tokens=max(stats.generated_tokens, self._generated_tokens),
             running_sequences=running * width,
             waiting_sequences=(len(self._queued) + len(self._started) - running) * width,
             counters={**stats.counters, "retried_requests": self._num_retries},
@@ -155,7 +155,7 @@ class CallExecutor:
         if reply.error is not None:
             self._forget(reply.call_id)
             if reply.is_rows_fault:
-                self._fail(row, ErrorCode.REJECTED, reply.error)
+                self._fail(row, reply.error_code, reply.error)
             else:
                 self._retry(work, reply.error)
             return
@@ -202,7 +202,7 @@ class CallExecutor:
         self._forget(work.call.id)
         row = work.row
         for answer, reason in zip(work.answers, reasons, strict=True):
-            row.lines[answer.line["sample"]] = answer.line | {"finish_reason": reason}
+            row.lines[answer.line["sample"]] = {"finish_reason": reason} | answer.line
         self._stream(work)
         if len(row.lines) == row.request.sampling.num_samples:
             self._drop(row)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from tokenmill.errors import ErrorCode
 from tokenmill.executors.calls.call import Call
 from tokenmill.executors.protocol import ExecutorStats
 from tokenmill.job.sampling import Sampling
@@ -14,13 +15,16 @@ class Reply:
 
     call_id: int
     answers: list[dict[str, Any]] = field(default_factory=list)
-    """One for each beam, keyed by completion column. A list continues that of the earlier replies."""
+    """One for each beam, keyed by completion column. A list continues that of the earlier replies. Give a
+    `finish_reason` here only where the tokens do not show it."""
     finish_reason: Literal["stop", "length"] | None = None
     num_steps: int = 0
     """Of a finished call. For beams it is the only sign of how far the search went."""
     error: str | None = None
     is_rows_fault: bool = False
     """Whether the error is about this call alone, and not a failed forward pass that it happened to be in."""
+    error_code: ErrorCode = ErrorCode.REJECTED
+    """For such a fault of the row."""
 
 
 class Runtime(Protocol):
@@ -40,6 +44,6 @@ class Runtime(Protocol):
     def cancel(self, call_id: int) -> None: ...
 
     def stats(self) -> ExecutorStats:
-        """All but the generated tokens and the waiting sequences, which `CallExecutor` counts."""
+        """`CallExecutor` counts the waiting sequences, and the generated tokens as far as replies show them."""
 
     def close(self) -> None: ...

@@ -22,7 +22,7 @@ from tokenmill.executors.builtin.scheduling.step import Readout
 from tokenmill.executors.protocol import Setup
 
 if TYPE_CHECKING:
-    from tokenmill.executors.builtin.decoding.grammars import Grammars
+    from tokenmill.executors.grammars import Grammars
 
 _NO_TOKEN = (
     "no token could be chosen: the logits are not finite (try engine.dtype: bfloat16 or float32), "
@@ -43,7 +43,7 @@ class Decoder:
         self._stops.expect(setup.sampling)
         self._grammars: Grammars | None = None
         if setup.sampling.is_constrained:
-            from tokenmill.executors.builtin.decoding import grammars
+            from tokenmill.executors import grammars
 
             self._grammars = grammars.Grammars(setup.model, vocab_size)
         self._planner = DrawPlanner(self._slots, self._stops, self._grammars)

@@ -11,7 +11,7 @@ from tokenmill.executors.builtin.decoding.stops import Stops
 from tokenmill.executors.builtin.scheduling.slots import Indices, Slots
 
 if TYPE_CHECKING:
-    from tokenmill.executors.builtin.decoding.grammars import Grammars
+    from tokenmill.executors.grammars import Grammars
 
 _NO_PENALTIES = (1, 0, 0)
 

@@ -11,10 +11,21 @@ from numpy.typing import NDArray
 
 from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.errors import InvalidJob
+from tokenmill.executors.protocol import Setup
 from tokenmill.job.sampling import Sampling
 
 # Free white space would let a weak model fill its whole answer with blanks.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def check_constraint(setup: Setup) -> None:
+    if not setup.model.eos_ids:
+        raise InvalidJob("a constrained answer ends with EOS, and the model names none: set engine.eos_ids")
+    try:
+        grammar_of(setup.sampling)
+    except ValueError as error:
+        raise InvalidJob(f"sampling.{error}") from None
 
 
 def grammar_of(sampling: Sampling) -> str | None:
@@ -55,6 +66,12 @@ class Grammars:
         """One for each sample, or none. Raises `ValueError`, as `grammar_of` does."""
         grammar = grammar_of(sampling)
         return [self._fresh_matcher(grammar).deep_copy() for _ in range(sampling.num_samples)] if grammar else []
+
+    def follow(self, grammar: str, ids: list[int]) -> LLMatcher:
+        """A matcher that has seen these tokens. If they left the grammar, it is in error."""
+        matcher = self._fresh_matcher(grammar).deep_copy()
+        matcher.consume_tokens(ids)
+        return matcher
 
     def allowed(self, matchers: list[LLMatcher | None]) -> NDArray[np.uint8]:
         """For each matcher, a bit for each token that may come next."""
