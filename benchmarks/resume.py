@@ -17,11 +17,11 @@ import psutil
 import pyarrow as pa
 
 from support.jobs import TOKENMILL, environment, read_stats, write_bare_model, write_job
-from tokenmill.executors.backends import make_setup
 from tokenmill.executors.batches import completion_schema
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.rows.finish import result_schema
+from tokenmill.runtime.resolve import resolve
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.fingerprint import job_fingerprint
 from tokenmill.store.writer import PartWriter
@@ -62,7 +62,8 @@ def leave_nearly_finished(folder, num_rows, num_parts):
     job = load_job(job_file)
     dataset = open_dataset(job)
     schema = result_schema(job, dataset.layout)
-    fingerprint = job_fingerprint(job, make_setup(job, has_gpu=False), dataset.fingerprint(), schema, has_gpu=False)
+    resolved = resolve(job)
+    fingerprint = job_fingerprint(job, resolved.setup, resolved.dtype, dataset.fingerprint(), schema)
     one_commit_a_part = job.output.model_copy(update={"part_mb": 0.001})
     writing_seconds = 0
     with begin_attempt(job, fingerprint, num_rows, NUM_RANKS, overwrite=True) as attempt:

@@ -14,7 +14,7 @@ from support.jobs import environment
 from support.mpi_probe import PROBE, read_findings
 from support.slurm import open_mpi, slurm  # noqa: F401
 from tokenmill.cluster.engine_command import engine_command
-from tokenmill.cluster.gpus import Gpu, has_gpu
+from tokenmill.cluster.gpus import Gpu, count_real_gpus
 from tokenmill.cluster.mpi import LIBRARY_VARIABLE, OPEN_MPI_LIBRARY, find_mpi, rank_command, under_launcher
 from tokenmill.cluster.placement import Place
 from tokenmill.errors import InvalidJob
@@ -41,7 +41,7 @@ def mpich():
 @pytest.fixture
 def no_driver():
     """These tests name GPUs that are not there, which a real driver would not allow."""
-    if has_gpu():
+    if count_real_gpus():
         pytest.skip("needs a machine without GPUs")
 
 

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from tokenmill.cluster import gpus
-from tokenmill.cluster.gpus import Gpu, has_gpu, select_gpus, visible_gpus
-from tokenmill.cluster.placement import RankHost, count_ranks, place_replicas
+from tokenmill.cluster.gpus import Gpu, count_real_gpus, select_gpus, visible_gpus
+from tokenmill.cluster.placement import RankHost, local_hosts, place_replicas
 from tokenmill.errors import InvalidJob
 
 UUIDS = ["GPU-aa10", "GPU-aa21", "GPU-bb32", "GPU-cc43"]
@@ -46,7 +46,7 @@ def test_without_a_driver_gpus_are_divided_but_not_used(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     assert visible_gpus() == (Gpu("0"), Gpu("1"))
     assert visible_gpus("cpu") == ()
-    assert not has_gpu()
+    assert not count_real_gpus()
     assert "no NVIDIA driver" in place_replicas([RankHost.here("auto")], 1, "auto").notes[-1]
     with pytest.raises(InvalidJob, match="no GPU is visible"):
         visible_gpus("cuda")
@@ -127,7 +127,7 @@ def test_on_the_cpu_each_rank_is_a_replica_and_they_share_the_cores(monkeypatch)
     monkeypatch.setattr("tokenmill.cluster.cores._HARDWARE_THREADS_PER_CORE", 1)
     here = RankHost("a", (), frozenset(range(24)))
     assert [place.threads for place in place_replicas([here] * 3, 2, "auto").places] == [4, 4, 4]
-    assert [count_ranks(here, 2, "auto"), count_ranks(here, 2, 3), count_ranks(host(None), 2, "auto")] == [1, 3, 2]
+    assert [len(local_hosts(*case, 2)) for case in ((here, "auto"), (here, 3), (host(None), "auto"))] == [1, 3, 2]
 
 
 def test_no_gpu_is_ever_shared_or_unseen():

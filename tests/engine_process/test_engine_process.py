@@ -11,14 +11,12 @@ import pytest
 from support.executors import answer
 from support.jobs import ECHO, environment, wait_until, write_bare_model
 from support.models import TINY_VOCAB_SIZE
-from tokenmill.checkpoint.files import locate_model
 from tokenmill.engine_process.client import EngineFailure
-from tokenmill.engine_process.local import open_engine
-from tokenmill.executors.backends import get_backend
+from tokenmill.engine_process.local import LocalEngine
 from tokenmill.executors.batches import REQUESTS
-from tokenmill.executors.protocol import Setup
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
+from tokenmill.runtime.resolve import resolve_engine
 
 
 @pytest.fixture
@@ -29,8 +27,8 @@ def start(tmp_path, monkeypatch):
     def start(options=None, n=1, **settings):
         model = str(write_bare_model(tmp_path / "model"))
         engine = Engine(model=model, backend=ECHO, device="cpu", options=options or {}, **settings)
-        setup = Setup(engine=engine, sampling=Sampling(n=n, temperature=1), model=locate_model(engine))
-        return open_engine(setup, get_backend(ECHO).inspect(setup), tmp_path / "engine.log")
+        resolved = resolve_engine(engine, Sampling(n=n, temperature=1))
+        return LocalEngine(resolved.setup, resolved.blueprint, resolved.places[0], tmp_path / "engine.log")
 
     yield start
     assert set(psutil.Process().children(recursive=True)) <= before

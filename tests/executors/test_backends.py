@@ -9,7 +9,7 @@ from support.tensorrt import write_engine
 from tokenmill.checkpoint.files import locate_model
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import choose_backend, get_backend
-from tokenmill.executors.protocol import Limits
+from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.executors.tensorrt_llm.common.upstream import Installation, find_installation
 from tokenmill.executors.unsupported import refuse
 from tokenmill.job.engine import Engine
@@ -18,7 +18,10 @@ from tokenmill.job.sampling import Sampling
 
 def choice(model, has_gpu, sampling=(), **settings):
     engine = Engine(model=str(model), **settings)
-    return choose_backend(engine, locate_model(engine), has_gpu, Sampling(**dict(sampling)))
+    capability = (9, 0) if has_gpu else None
+    return choose_backend(
+        Setup(engine=engine, sampling=Sampling(**dict(sampling)), model=locate_model(engine), gpu_capability=capability)
+    )
 
 
 def chosen(*arguments, **settings):
@@ -32,7 +35,6 @@ def test_auto_takes_tensorrt_llm_only_where_it_can_run(standin, tiny_model, tiny
     assert chosen(tiny_engine, has_gpu=False) == "tensorrt"
     assert chosen(tiny_model, has_gpu=True) == "trtllm"
     assert chosen(tiny_model, has_gpu=False) == "builtin"
-    assert chosen(tiny_model, has_gpu=True, device="cpu") == "builtin"
     assert chosen(tiny_model, has_gpu=True, backend="builtin") == "builtin"
 
 

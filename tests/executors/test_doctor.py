@@ -8,8 +8,8 @@ from support.slurm import open_mpi, slurm  # noqa: F401
 from support.tensorrt import MEDUSA, write_engine
 from tokenmill.cluster.mpi import find_mpi
 from tokenmill.cluster.placement import Place
-from tokenmill.executors.backends import make_setup
 from tokenmill.job.load import load_job
+from tokenmill.runtime.resolve import resolve
 from tokenmill.tools.doctor import machine
 from tokenmill.tools.doctor.trial import try_engine
 
@@ -23,7 +23,7 @@ def verdicts(report):
 
 def trial(folder, **engine):
     job = load_job(write_job(folder, engine=engine))
-    findings = try_engine(job, make_setup(job, has_gpu=False), Place(0, {"here": ()}))
+    findings = try_engine(job, resolve(job).setup, Place(0, {"here": ()}))
     return {finding.subject: finding for finding in findings}
 
 

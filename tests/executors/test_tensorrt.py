@@ -5,7 +5,6 @@ import json
 import logging
 import time
 
-import pynvml
 import pytest
 
 from support.jobs import random_prompts
@@ -157,21 +156,9 @@ def test_reuse_and_chunking_are_on_by_default_and_settings_arrive(configs, tiny_
     assert tuned.scheduler_config.capacity_scheduler_policy.name == "MAX_UTILIZATION"
 
 
-@pytest.mark.parametrize(("visible", "is_on"), [("0", True), ("1,0", False), ("GPU-old", False), ("MIG-any", True)])
-def test_reuse_and_chunking_need_compute_capability_8(configs, tiny_engine, monkeypatch, visible, is_on):
-    cards = [("GPU-new-1234", (9, 0)), ("GPU-old-5678", (7, 5))]
-    driver = {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: len(cards),
-        "nvmlDeviceGetHandleByIndex": cards.__getitem__,
-        "nvmlDeviceGetUUID": lambda card: card[0],
-        "nvmlDeviceGetCudaComputeCapability": lambda card: card[1],
-    }
-    for name, function in driver.items():
-        monkeypatch.setattr(pynvml, name, function)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    with open_driver(setup_for(tiny_engine, ENDLESS)) as loaded:
+@pytest.mark.parametrize(("capability", "is_on"), [((9, 0), True), ((7, 5), False)])
+def test_reuse_and_chunking_need_compute_capability_8(configs, tiny_engine, capability, is_on):
+    with open_driver(setup_for(tiny_engine, ENDLESS, gpu_capability=capability)) as loaded:
         assert loaded.executor.limits.max_prompt_tokens == (255 if is_on else 128)
     assert configs[0].enable_chunked_context == configs[0].kv_cache_config.enable_block_reuse == is_on
 

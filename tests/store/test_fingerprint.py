@@ -9,11 +9,13 @@ import pytest
 
 from support import store
 from support.jobs import random_prompts, write_job
-from tokenmill.executors.backends import make_setup
+from tokenmill.cluster.gpus import Gpu
+from tokenmill.cluster.placement import RankHost
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.report.finish import finish_attempt
 from tokenmill.rows.finish import result_schema
+from tokenmill.runtime.resolve import resolve
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.fingerprint import describe_changes, job_fingerprint
 from tokenmill.store.redact import redact
@@ -22,8 +24,10 @@ from tokenmill.store.redact import redact
 def fingerprint(job_file, *overrides, has_gpu=False):
     job = load_job(job_file, overrides)
     dataset = open_dataset(job)
-    setup = make_setup(job, has_gpu=has_gpu)
-    return job_fingerprint(job, setup, dataset.fingerprint(), result_schema(job, dataset.layout), has_gpu=has_gpu)
+    resolved = resolve(job, [RankHost("here", (Gpu("0", "GPU-0"),) * has_gpu)])
+    return job_fingerprint(
+        job, resolved.setup, resolved.dtype, dataset.fingerprint(), result_schema(job, dataset.layout)
+    )
 
 
 @pytest.fixture

@@ -8,15 +8,20 @@ from unittest import mock
 
 import pyarrow as pa
 
-from tokenmill.executors.backends import get_backend, make_setup
+from tokenmill.checkpoint.files import locate_model
+from tokenmill.executors.backends import choose_backend, get_backend, with_backend
 from tokenmill.executors.batches import REQUESTS
-from tokenmill.job.spec import Job
+from tokenmill.executors.protocol import Setup
+from tokenmill.job.engine import Engine
+from tokenmill.job.sampling import Sampling
 
 
-def setup_for(model, sampling=(), *, streaming=False, num_nodes=1, **engine):
-    sections = {"engine": {"model": str(model), **engine}, "sampling": {"max_tokens": 12, **dict(sampling)}}
-    job = Job.model_validate({"input": {"path": "unused"}, "output": {"path": "unused"}, **sections})
-    return make_setup(job, has_gpu=False, streaming=streaming, num_nodes=num_nodes)
+def setup_for(model, sampling=(), *, streaming=False, num_nodes=1, gpu_capability=None, **engine):
+    """With its backend chosen, but not yet inspected."""
+    engine, sampling = Engine(model=str(model), **engine), Sampling(**{"max_tokens": 12, **dict(sampling)})
+    machine = {"streaming": streaming, "num_nodes": num_nodes, "gpu_capability": gpu_capability}
+    setup = Setup(engine=engine, sampling=sampling, model=locate_model(engine), **machine)
+    return with_backend(setup, choose_backend(setup)[0])
 
 
 def inspect(setup):

@@ -13,10 +13,8 @@ from pydantic import ValidationError
 
 from tokenmill.api.tokens import Tokens, TokenStream
 from tokenmill.checkpoint.tokenizer import load_tokenizer
-from tokenmill.cluster.gpus import has_gpu
-from tokenmill.engine_process.local import open_engine
+from tokenmill.engine_process.local import LocalEngine
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.backends import get_backend, make_setup
 from tokenmill.executors.protocol import ExecutorStats, Limits
 from tokenmill.inputs.columns import json_field
 from tokenmill.inputs.layout import lay_out
@@ -25,6 +23,7 @@ from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import Job
 from tokenmill.rows.finish import Finisher
 from tokenmill.rows.prepare import Preparer
+from tokenmill.runtime.resolve import resolve_engine
 from tokenmill.store.results import Result
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -37,7 +36,8 @@ class OpenExecutor:
     """A loaded engine, in a process of its own. Use it from one thread. If the engine dies, `JobFailed` is raised."""
 
     def __init__(self, job: Job, log: Path | None) -> None:
-        self._setup = setup = make_setup(job, has_gpu=has_gpu(job.engine.device), streaming=True)
+        resolved = resolve_engine(job.engine, job.sampling, streaming=True)
+        self._setup = setup = resolved.setup
         self._tokenizer = load_tokenizer(setup.model) if setup.model.tokenizer_folder else None
         output = job.output.model_copy(update={"columns": (), "text": self._tokenizer is not None})
         self._job = job.model_copy(update={"output": output})
@@ -50,7 +50,7 @@ class OpenExecutor:
         self._in_flight: dict[int, Sampling] = {}
         self._streams: dict[int, dict[int, TokenStream]] = {}
         self._events: deque[Tokens | Result] = deque()
-        self._engine = open_engine(setup, get_backend(setup.engine.backend).inspect(setup), log)
+        self._engine = LocalEngine(setup, resolved.blueprint, resolved.places[0], log)
         self._preparer = Preparer(self._job, self._layout, setup.model, self._engine.limits)
 
     def __enter__(self) -> "OpenExecutor":

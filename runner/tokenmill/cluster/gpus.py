@@ -1,9 +1,9 @@
-"""The GPUs that this process can see, found without CUDA."""
+"""The GPUs that this process can see, found without CUDA. Only this module talks to NVML."""
 
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pynvml
 
@@ -18,10 +18,31 @@ class Gpu:
     """What CUDA_VISIBLE_DEVICES calls it there. Under cgroups, several GPUs of a node may each be called 0."""
     uuid: str | None = None
     """None where there is no driver to ask."""
+    capability: tuple[int, int] = (9, 0)
+    """Its compute capability. A GPU that cannot be asked, such as one that Slurm has yet to give, counts as recent."""
 
     @property
     def identity(self) -> str:
         return self.uuid or self.name
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    model: str
+    driver: str
+    total_bytes: int
+    used_bytes: int
+
+
+def read_gpu(uuid: str) -> GpuReading | None:
+    """None where NVML cannot say."""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()  # only the first call costs anything, as NVML is never shut down
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        model, driver = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlSystemGetDriverVersion()
+        return GpuReading(model, driver, int(memory.total), int(memory.used))
+    return None
 
 
 def visible_gpus(device: str = "auto") -> tuple[Gpu, ...]:
@@ -31,16 +52,12 @@ def visible_gpus(device: str = "auto") -> tuple[Gpu, ...]:
     gpus = select_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), _installed_uuids())
     if device == "cuda" and not any(gpu.uuid for gpu in gpus):
         raise InvalidJob("engine.device is cuda, but no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    return gpus
+    return tuple(map(_with_capability, gpus))
 
 
 def count_real_gpus(device: str = "auto") -> int:
     """The visible GPUs that a driver vouches for."""
     return 0 if device == "cpu" else sum(gpu.uuid is not None for gpu in visible_gpus())
-
-
-def has_gpu(device: str = "auto") -> bool:
-    return count_real_gpus(device) > 0
 
 
 def select_gpus(selection: str | None, uuids: Sequence[str] | None) -> tuple[Gpu, ...]:
@@ -81,5 +98,12 @@ def _installed_uuids() -> list[str] | None:
     for index in range(pynvml.nvmlDeviceGetCount()):
         with contextlib.suppress(pynvml.NVMLError):  # forbidden by a cgroup, or off the bus: CUDA skips it too
             uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
-    pynvml.nvmlShutdown()
     return uuids
+
+
+def _with_capability(gpu: Gpu) -> Gpu:
+    if gpu.uuid:
+        with contextlib.suppress(pynvml.NVMLError):  # a MIG slice has none of its own
+            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
+            return replace(gpu, capability=(major, minor))
+    return gpu

@@ -12,8 +12,14 @@ from tokenmill.cluster.cores import count_cores, usable_cpus
 from tokenmill.cluster.gpus import Gpu, visible_gpus
 from tokenmill.errors import InvalidJob
 
+MAX_LOCAL_RANKS = 256
+
 Replicas = Literal["auto"] | int
 _Claim = tuple[int, dict[str, tuple[Gpu, ...]]]  # a rank, and its engine's GPUs on each node
+
+
+class NoRoom(InvalidJob):
+    """The GPUs do not suffice for the replicas."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +69,12 @@ class Placement:
     """What the user should know, such as GPUs left unused."""
 
 
-def count_ranks(host: RankHost, world_size: int, replicas: Replicas) -> int:
-    """How many ranks to start on each node like this one, with no launcher to say."""
-    if replicas != "auto":
-        return replicas
-    return max(1, len(host.gpus) // world_size)
+def local_hosts(host: RankHost, replicas: Replicas, world_size: int) -> list[RankHost]:
+    """The ranks to start on a machine like this one, with no launcher to say."""
+    count = max(1, len(host.gpus) // world_size) if replicas == "auto" else replicas
+    if count > MAX_LOCAL_RANKS:
+        raise InvalidJob(f"replicas: one machine runs at most {MAX_LOCAL_RANKS}, not {count:,}. Use tokenmill submit")
+    return [host] * min(count, len(host.gpus) or count)  # `place_replicas` refuses too few GPUs
 
 
 def place_replicas(hosts: Sequence[RankHost], world_size: int, replicas: Replicas) -> Placement:
@@ -90,7 +97,7 @@ def place_replicas(hosts: Sequence[RankHost], world_size: int, replicas: Replica
     if not claims:
         raise _no_room(hosts, world_size, num_gpus)
     if replicas != "auto" and num_gpus and replicas * world_size > num_gpus:
-        raise InvalidJob(
+        raise NoRoom(
             f"replicas: {replicas} with {world_size} GPU(s) each needs {replicas * world_size} GPUs, but {num_gpus} "
             f"are visible: lower it, or leave it at auto"
         )
@@ -149,17 +156,17 @@ def _threads(claims: Sequence[_Claim], hosts: Sequence[RankHost], world_size: in
         yield max(1, count_cores(host.cpus) * len(gpus) // (sharers[host.node, host.cpus] * world_size))
 
 
-def _no_room(hosts: Sequence[RankHost], world_size: int, num_gpus: int) -> InvalidJob:
+def _no_room(hosts: Sequence[RankHost], world_size: int, num_gpus: int) -> NoRoom:
     most_seen = max(len(host.gpus) for host in hosts)
     problem = f"the engine needs {world_size} GPUs"
     if num_gpus < world_size:
-        return InvalidJob(f"{problem}, but only {num_gpus} are visible: give the job more, or shard the engine less")
+        return NoRoom(f"{problem}, but only {num_gpus} are visible: give the job more, or shard the engine less")
     if len({(host.node, host.gpus) for host in hosts if host.gpus}) > len({host.node for host in hosts if host.gpus}):
-        return InvalidJob(
+        return NoRoom(
             f"{problem}, but no rank sees more than {most_seen} of its node's GPUs, and an engine cannot use those "
             f"that its rank cannot see: ask for --gpus-per-node in place of --gpus-per-task or --gpu-bind"
         )
-    return InvalidJob(f"{problem}, equally many on each of its nodes, which nodes of up to {most_seen} cannot give")
+    return NoRoom(f"{problem}, equally many on each of its nodes, which nodes of up to {most_seen} cannot give")
 
 
 def _notes(num_replicas: int, num_ranks: int, world_size: int, num_gpus: int, replicas: Replicas) -> Iterable[str]:

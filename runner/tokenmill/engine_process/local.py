@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.cluster.placement import Place, RankHost, place_replicas
+from tokenmill.cluster.placement import Place
 from tokenmill.engine_process.client import EngineClient
 from tokenmill.executors.batches import completion_schema
 from tokenmill.executors.protocol import Blueprint, ExecutorStats, Limits, Setup
@@ -20,7 +20,7 @@ class LocalEngine:
     """An `Executor` whose work is done in an engine process. Its methods raise `EngineFailure` if that is lost."""
 
     def __init__(self, setup: Setup, blueprint: Blueprint, place: Place, log: Path | None) -> None:
-        """Returns once the engine has loaded."""
+        """Returns once the engine has loaded. Its output is appended to `log`."""
         self._news = threading.Event()
         self._nothing = pa.RecordBatch.from_pylist([], schema=completion_schema(setup.sampling))
         self._in_flight: set[int] = set()
@@ -78,10 +78,3 @@ class LocalEngine:
         for batch in self._client.collect(has_work=bool(self._in_flight)):
             self._arrived.append(batch)
             self._in_flight.difference_update(batch["row"].filter(batch["finish_reason"].is_valid()).to_pylist())
-
-
-def open_engine(setup: Setup, blueprint: Blueprint, log: Path | None = None) -> LocalEngine:
-    """Load an engine on the first of this machine's GPUs, or on its CPU. Its output is appended to `log`."""
-    (place,) = place_replicas([RankHost.here(setup.engine.device)], blueprint.world_size, replicas=1).places
-    assert place
-    return LocalEngine(setup, blueprint, place, log)

@@ -1,33 +1,28 @@
-"""Which backend runs a job, and the `Setup` that it is given."""
+"""The backends, which of them `auto` means, and the checks that they share."""
 
 import importlib
 from typing import cast
 
-from tokenmill.checkpoint.files import ModelFiles, locate_model
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.custom import CustomBackend
 from tokenmill.executors.protocol import Backend, Setup
 from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
 from tokenmill.executors.unsupported import refuse_other_backends_settings
-from tokenmill.job.engine import Engine
-from tokenmill.job.sampling import Sampling
-from tokenmill.job.spec import Job
 
 BACKENDS = {"builtin": "builtin", "tensorrt": "tensorrt_llm.engine_api", "trtllm": "tensorrt_llm.llm_api"}
 """Each backend's package, under `tokenmill.executors`."""
 
 
-def choose_backend(engine: Engine, model: ModelFiles, has_gpu: bool, sampling: Sampling) -> tuple[str, str]:
+def choose_backend(setup: Setup) -> tuple[str, str]:
     """The backend's name, and why it was chosen."""
-    if engine.backend != "auto":
-        return engine.backend, "the job names it"
-    if model.is_tensorrt:
+    if setup.engine.backend != "auto":
+        return setup.engine.backend, "the job names it"
+    if setup.model.is_tensorrt:
         return "tensorrt", "the model is a TensorRT engine folder"
-    if not has_gpu or engine.device == "cpu":
+    if setup.gpu_capability is None:
         return "builtin", "the model is a checkpoint and runs on the CPU"
     if find_installation() is None:
         return "builtin", "the model is a checkpoint and TensorRT-LLM is not installed"
-    setup = Setup(engine=engine, sampling=sampling, model=model)
     if (refusal := _refusal(setup, "trtllm")) and not _refusal(setup, "builtin"):
         keys = ", ".join(line.partition(":")[0] for line in refusal.splitlines())
         return "builtin", f"trtllm cannot honour {keys}"
@@ -40,17 +35,8 @@ def get_backend(name: str) -> Backend:
     return CustomBackend(name)
 
 
-def make_setup(
-    job: Job, model: ModelFiles | None = None, *, has_gpu: bool, streaming: bool = False, num_nodes: int = 1
-) -> Setup:
-    """Resolve `engine.backend` and make the checks that all backends share. `Backend.inspect` makes the rest."""
-    model = model or locate_model(job.engine)
-    backend, _ = choose_backend(job.engine, model, has_gpu, job.sampling)
-    setup = Setup(engine=job.engine, sampling=job.sampling, model=model, streaming=streaming, num_nodes=num_nodes)
-    return _assign(setup, backend)
-
-
-def _assign(setup: Setup, backend: str) -> Setup:
+def with_backend(setup: Setup, backend: str) -> Setup:
+    """Makes the checks that all our backends share. `Backend.inspect` makes the rest."""
     setup = setup.model_copy(update={"engine": setup.engine.model_copy(update={"backend": backend})})
     if backend in BACKENDS:
         _check_model_kind(setup)
@@ -61,7 +47,7 @@ def _assign(setup: Setup, backend: str) -> Setup:
 
 def _refusal(setup: Setup, backend: str) -> str | None:
     try:
-        get_backend(backend).inspect(_assign(setup, backend))
+        get_backend(backend).inspect(with_backend(setup, backend))
     except InvalidJob as error:
         return str(error)
     return None

@@ -1,4 +1,4 @@
-"""The limits of a Hugging Face checkpoint, read from its config."""
+"""The limits and the dtype of a Hugging Face checkpoint, read from its config."""
 
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Limits, Setup
@@ -15,3 +15,13 @@ def checkpoint_limits(setup: Setup, default_batch_size: int = 256) -> Limits:
     if context is None:
         raise InvalidJob(f"engine.model: {path} states no context length: set engine.max_sequence_tokens")
     return Limits(config["vocab_size"], context - 1, context, setup.engine.max_batch_size or default_batch_size)
+
+
+def checkpoint_dtype(setup: Setup) -> str:
+    """`engine.dtype`, with `auto` spelt out. bfloat16 needs compute capability 8."""
+    if setup.engine.dtype != "auto":
+        return setup.engine.dtype
+    if setup.gpu_capability is None:
+        return "float32"
+    stated = setup.model.config.get("dtype") or setup.model.config.get("torch_dtype")
+    return "float16" if stated == "float16" or setup.gpu_capability < (8, 0) else "bfloat16"

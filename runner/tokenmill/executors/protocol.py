@@ -22,6 +22,8 @@ class Setup(BaseModel):
     streaming: bool = False
     num_nodes: int = 1
     """The nodes that this one engine spans."""
+    gpu_capability: tuple[int, int] | None = None
+    """The lowest compute capability among the job's GPUs, or None where it has none."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Blueprint:
     wrapper: tuple[str, ...] = ()
     """A command that goes between the launcher and Python."""
     environment: dict[str, str] = field(default_factory=dict)
+    dtype: str | None = None
+    """The type that the model will run in, where that is not `limits.checkpoint_dtype`."""
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,11 @@ from typing import IO, Any
 
 from pydantic import ValidationError
 
-from tokenmill.cluster.gpus import has_gpu
 from tokenmill.cluster.mpi import rank_command
-from tokenmill.cluster.placement import RankHost, count_ranks
+from tokenmill.cluster.placement import RankHost, local_hosts
 from tokenmill.engine_process.clock import WatchClock
 from tokenmill.engine_process.reaper import KeptProcess, make_scratch
-from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
+from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
 from tokenmill.launch.supervised import Desk, Orders
@@ -31,7 +30,6 @@ from tokenmill.store.folder import OutputFolder
 log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_STARTS = 4
-MAX_LOCAL_RANKS = 256
 _WATCH_SECONDS = 0.02
 _SILENCE_MARGIN_SECONDS = 6.0  # other ranks notice a frozen rank 0 first, and commit before they leave
 _FIRST_BEAT_MARGIN_SECONDS = 20.0
@@ -81,18 +79,12 @@ def _stats_so_far(out: OutputFolder) -> dict[str, Any] | None:
 
 def _count_ranks(job: Job, options: RunOptions) -> int:
     """Rank 0 checks the job. Looking at the model here as well would only slow the start, unless the count needs it."""
-    host, world_size = RankHost.here(job.engine.device), 1
-    if job.replicas == "auto" and len(host.gpus) > 1:
-        from tokenmill.checkpoint.files import locate_model
-        from tokenmill.executors.backends import get_backend
-        from tokenmill.runtime.preflight import resolve_setup
+    host = RankHost.here(job.engine.device)
+    if job.replicas != "auto" or len(host.gpus) <= 1:
+        return len(local_hosts(host, job.replicas, world_size=1))
+    from tokenmill.runtime.resolve import resolve
 
-        setup, _ = resolve_setup(job, locate_model(job.engine), options, has_gpu=has_gpu(job.engine.device))
-        world_size = get_backend(setup.engine.backend).inspect(setup).world_size
-    count = count_ranks(host, world_size, job.replicas)
-    if count > MAX_LOCAL_RANKS:
-        raise InvalidJob(f"replicas: one machine runs at most {MAX_LOCAL_RANKS}, not {count:,}. Use tokenmill submit")
-    return min(count, len(host.gpus) or count)  # with too few GPUs, rank 0 says so
+    return len(resolve(job, overwrite=options.overwrite).hosts)
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ from importlib import metadata
 from typing import Any
 
 import psutil
-import pynvml
 
 from tokenmill import __version__
+from tokenmill.cluster.gpus import read_gpu
 
 _PACKAGES = ("tensorrt_llm", "torch", "triton", "transformers", "tokenizers", "pyarrow", "numpy", "mpi4py")
 
@@ -33,38 +33,18 @@ def host_memory_bytes() -> int:
     return total
 
 
-class Gpus:
-    """A replica's GPUs on this node, as far as NVML can see them."""
-
-    def __init__(self, names: list[str]) -> None:
-        self._handles: list[Any] = []
-        if names:
-            with suppress(pynvml.NVMLError):
-                pynvml.nvmlInit()
-                self._handles = [_handle(name) for name in names]
-
-    def used_bytes(self) -> int | None:
-        """On the fullest."""
-        with suppress(pynvml.NVMLError):
-            return max((int(pynvml.nvmlDeviceGetMemoryInfo(handle).used) for handle in self._handles), default=None)
-        return None
-
-    def hardware(self) -> dict[str, Any]:
-        hardware = {
-            "system": platform.platform(),
-            "cpus": psutil.cpu_count(),
-            "host_memory_bytes": psutil.virtual_memory().total,
-            "gpu": None,
-            "gpu_memory_bytes": None,
-            "gpu_driver": None,
-        }
-        if self._handles:
-            with suppress(pynvml.NVMLError):
-                hardware["gpu"] = pynvml.nvmlDeviceGetName(self._handles[0])
-                hardware["gpu_driver"] = pynvml.nvmlSystemGetDriverVersion()
-                hardware["gpu_memory_bytes"] = int(pynvml.nvmlDeviceGetMemoryInfo(self._handles[0]).total)
-        return hardware
+def gpu_memory_bytes(uuids: list[str]) -> int | None:
+    """In use on the fullest of these GPUs."""
+    return max((gpu.used_bytes for gpu in map(read_gpu, uuids) if gpu), default=None)
 
 
-def _handle(name: str) -> Any:
-    return pynvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID(name)
+def describe_hardware(uuids: list[str]) -> dict[str, Any]:
+    gpu = read_gpu(uuids[0]) if uuids else None
+    return {
+        "system": platform.platform(),
+        "cpus": psutil.cpu_count(),
+        "host_memory_bytes": psutil.virtual_memory().total,
+        "gpu": gpu and gpu.model,
+        "gpu_memory_bytes": gpu and gpu.total_bytes,
+        "gpu_driver": gpu and gpu.driver,
+    }

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from tokenmill.errors import JobFailed
 from tokenmill.executors.protocol import ExecutorStats
-from tokenmill.stats.machine import Gpus, host_memory_bytes, software_versions
+from tokenmill.stats.machine import describe_hardware, gpu_memory_bytes, host_memory_bytes, software_versions
 from tokenmill.store.redact import redact
 from tokenmill.store.staging import Staging
 
@@ -129,16 +129,15 @@ class ReplicaRecorder:
             )
         return counters
 
-    def _watch(self, gpu_names: list[str]) -> None:
-        gpus = Gpus(gpu_names)
-        self._record.versions, self._record.hardware = software_versions(), gpus.hardware()
+    def _watch(self, gpus: list[str]) -> None:
+        self._record.versions, self._record.hardware = software_versions(), describe_hardware(gpus)
         path = self._staging.out.attempt(self._staging.attempt) / f"rank-{self._staging.rank}.json"
         saved_at, is_last = 0.0, False
         while not is_last:
             is_asked = self._save_now.wait(_READING_SECONDS if saved_at else 0)
             self._save_now.clear()
             is_last = self._closed
-            self._take_reading(host_memory_bytes(), gpus.used_bytes())
+            self._take_reading(host_memory_bytes(), gpu_memory_bytes(gpus))
             if is_last or is_asked or time.time() - saved_at >= _SAVE_SECONDS:
                 with self._lock:
                     text = self._record.model_dump_json()

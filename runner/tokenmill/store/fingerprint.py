@@ -25,9 +25,7 @@ _LONGEST_VALUE = 200
 _CHANGES_NAMED = 8
 
 
-def job_fingerprint(
-    job: Job, setup: Setup, dataset: Mapping[str, str], schema: pa.Schema, *, has_gpu: bool
-) -> Fingerprint:
+def job_fingerprint(job: Job, setup: Setup, dtype: str, dataset: Mapping[str, str], schema: pa.Schema) -> Fingerprint:
     fingerprint = {
         f"{section}.{name}": _describe(value)
         for section, model in SECTIONS.items()
@@ -39,7 +37,7 @@ def job_fingerprint(
     fingerprint |= {f"engine.options.{name}": _describe(value) for name, value in options.items()}
     fingerprint |= {
         "engine.backend": setup.engine.backend,
-        "engine.dtype": _precision(setup, has_gpu),
+        "engine.dtype": setup.engine.dtype if setup.model.is_tensorrt else dtype,  # an engine's files fix it
         "engine.eos_ids": _describe(sorted(setup.model.eos_ids)),
         "output columns": ", ".join(schema.names),
     }
@@ -64,15 +62,6 @@ def describe_changes(old: Fingerprint, new: Fingerprint) -> list[str]:
             changes.append(f"{name} was {old[name]} and is now {new[name]}")
     unnamed = len(changes) - _CHANGES_NAMED
     return changes if unnamed <= 1 else [*changes[:_CHANGES_NAMED], f"and {unnamed:,} more changes"]
-
-
-def _precision(setup: Setup, has_gpu: bool) -> str:
-    engine, config = setup.engine, setup.model.config
-    if engine.dtype != "auto" or setup.model.is_tensorrt:
-        return engine.dtype
-    if engine.device == "cpu" or not has_gpu:
-        return "float32"
-    return "float16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bfloat16"
 
 
 def _model_files(setup: Setup) -> Fingerprint:

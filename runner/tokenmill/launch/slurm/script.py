@@ -48,10 +48,13 @@ class Allocation:
             tasks = room if job.replicas == "auto" else min(room, wanted)
         return cls(slurm.nodes, gpus, tasks, slurm.cpus_per_task or CPUS_PER_GPU * min(world_size, gpus or world_size))
 
-    def hosts(self, device: str) -> list[RankHost]:
-        """What the ranks will find."""
-        gpus = () if device == "cpu" else tuple(Gpu(str(index), f"GPU-{index}") for index in range(self.gpus))
-        return [RankHost(f"node {node + 1}", gpus) for node in range(self.nodes) for _ in range(self.tasks)]
+
+def allocated_hosts(job: Job, world_size: int) -> list[RankHost]:
+    """What the ranks will find in the job's allocation."""
+    allocation = Allocation.of(job, world_size)
+    num_gpus = 0 if job.engine.device == "cpu" else allocation.gpus
+    gpus = tuple(Gpu(str(index), f"GPU-{index}") for index in range(num_gpus))
+    return [RankHost(f"node {node + 1}", gpus) for node in range(allocation.nodes) for _ in range(allocation.tasks)]
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,25 @@ import logging
 import secrets
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from tokenmill.checkpoint.files import ModelFiles, locate_model
 from tokenmill.cluster.mpi import find_mpi
-from tokenmill.cluster.placement import place_replicas
+from tokenmill.cluster.placement import NoRoom
 from tokenmill.cluster.slurm import ACTIVE_STATES, job_state, queue_script
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.backends import get_backend, make_setup
-from tokenmill.executors.protocol import Setup
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.io import is_url
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
-from tokenmill.launch.slurm.script import Allocation, Submission, batch_script, sbatch_options
+from tokenmill.launch.slurm.script import Allocation, Submission, allocated_hosts, batch_script, sbatch_options
 from tokenmill.rows.prepare import check_model_fits
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.preflight import preflight
+from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.manifest import check_output
 from tokenmill.store.redact import redact
 from tokenmill.store.staging import explain_write_error
@@ -33,20 +33,18 @@ log = logging.getLogger(__name__)
 def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retry_errors: bool = False) -> Submission:
     """Make every check that needs no GPU. This writes nothing, but fetches the model: in a dry run, without weights."""
     _refuse_secrets(job)
-    has_gpu = job.engine.device != "cpu" and job.slurm.gpus_per_node != 0
-    setup = make_setup(job, locate_model(job.engine, weights=False), has_gpu=has_gpu)
-    allocation = _allocate(job, setup)
+    resolved = _resolve(job, overwrite)
+    allocation, model = Allocation.of(job, resolved.blueprint.world_size), resolved.setup.model
     for name, path in (("image", job.slurm.image), ("python", None if job.slurm.container else job.slurm.python)):
         if path and path.startswith("/") and not Path(path).exists():
             log.warning("slurm.%s: there is no %s here, and the job will fail unless the nodes have it", name, path)
-    is_ready = _input_is_ready(job, setup.model)  # before the weights, which may take an hour to fetch
+    is_ready = _input_is_ready(job, model)  # before the weights, which may take an hour to fetch
     if not dry_run and is_ready:
-        checked = preflight(job, RunOptions(overwrite=overwrite), allocation.hosts(job.engine.device))
+        checked = preflight(job, RunOptions(overwrite=overwrite), resolved.hosts)
         check_output(job, checked.fingerprint, checked.dataset.num_rows, overwrite=overwrite)
     elif not dry_run:
         locate_model(job.engine)
 
-    model = setup.model
     if model.hub_commit:
         job = job.model_copy(update={"engine": job.engine.model_copy(update={"revision": model.hub_commit})})
     return Submission(
@@ -94,18 +92,15 @@ def _refuse_secrets(job: Job) -> None:
                 )
 
 
-def _allocate(job: Job, setup: Setup) -> Allocation:
-    world_size = get_backend(setup.engine.backend).inspect(setup).world_size
-    allocation = Allocation.of(job, world_size)
+def _resolve(job: Job, overwrite: bool) -> Resolved:
     try:
-        placement = place_replicas(allocation.hosts(job.engine.device), world_size, job.replicas)
-    except InvalidJob as error:
-        raise InvalidJob(
-            f"with slurm.nodes: {allocation.nodes} and gpus_per_node: {allocation.gpus}, {error}"
-        ) from None
-    for note in placement.notes:
+        resolved = resolve(job, partial(allocated_hosts, job), overwrite=overwrite, weights=False)
+    except NoRoom as error:
+        gpus = f" and gpus_per_node: {job.slurm.gpus_per_node}" if job.slurm.gpus_per_node else ""
+        raise InvalidJob(f"with slurm.nodes: {job.slurm.nodes}{gpus}, {error}") from None
+    for note in resolved.placement.notes:
         log.warning("%s", note)
-    return allocation
+    return resolved
 
 
 def _input_is_ready(job: Job, model: ModelFiles) -> bool:

@@ -81,7 +81,7 @@ class Coordinator:
             overwrite=self._options.overwrite,
             retry_errors=self._options.retry_errors,
             started_at=self._started_at,
-            tokenizer_folder=ready.setup.model.tokenizer_folder,
+            tokenizer_folder=ready.resolved.setup.model.tokenizer_folder,
         )
         attempt = claim.enter_context(beginning)
         attempt.out.create()
@@ -98,8 +98,8 @@ class Coordinator:
             log.info("resuming, with %s of %s done", f"{done:,}", counted(num_rows, "row"))
         for note in ready.notes:
             log.info("%s", note)
-        shared = (self._job, ready.setup, ready.blueprint, ready.dataset.layout)
-        for rank, place in enumerate(ready.places):
+        shared = (self._job, ready.resolved.setup, ready.resolved.blueprint, ready.dataset.layout)
+        for rank, place in enumerate(ready.resolved.placement.places):
             if place:
                 self.rank_table.assign(rank, Assignment(*shared, place, attempt.staging(rank), self._options.warmup))
 

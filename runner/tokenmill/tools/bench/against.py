@@ -22,9 +22,10 @@ from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.executors.protocol import Blueprint
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.rows.prepare import Preparer
+from tokenmill.runtime.resolve import resolve
 from tokenmill.store.folder import OutputFolder
 from tokenmill.tools.bench.timing import Figures
-from tokenmill.tools.bench.workload import Workload, inspect_engine
+from tokenmill.tools.bench.workload import Workload
 
 Requests = list[tuple[list[int], list[int]]]  # each prompt, and the length of each of its answers
 
@@ -39,7 +40,8 @@ class OtherTool:
 
     def __init__(self, name: str, workload: Workload) -> None:
         self._name, self._workload = name, workload
-        self._setup, self._blueprint = inspect_engine(workload.job)
+        resolved = resolve(workload.job)
+        self._setup, self._blueprint = resolved.setup, resolved.blueprint
         sampling, model = self._setup.sampling, self._setup.model
         beyond = _BEYOND_ALL if name == "transformers" else (*_BEYOND_ALL, "beam_width")
         if used := [option for option in beyond if sampling.uses(option)]:

@@ -14,10 +14,11 @@ from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
 from tokenmill.executors.backends import BACKENDS
 from tokenmill.job.spec import Job
 from tokenmill.report.format import UNMEASURED, duration, number, size
+from tokenmill.runtime.resolve import resolve
 from tokenmill.store.redact import redact
 from tokenmill.tools.bench.against import TOOLS, OtherTool
 from tokenmill.tools.bench.timing import Figures, scratch_folder, time_workload
-from tokenmill.tools.bench.workload import Shape, change, inspect_engine, make_workload
+from tokenmill.tools.bench.workload import Shape, change, make_workload
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def benchmark(job: Job, shape: Shape, against: Sequence[str] = ()) -> Report:
             if name in TOOLS:
                 tools[name] = OtherTool(name, workload)
             elif name in BACKENDS or ":" in name:
-                inspect_engine(change(workload.job, {"engine.backend": name}))
+                resolve(change(workload.job, {"engine.backend": name}))
             else:
                 raise InvalidJob(f"--against {name}: choose from {', '.join((*BACKENDS, *TOOLS))}, or module:Class")
 

@@ -11,14 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from tokenmill.cluster.gpus import count_real_gpus, has_gpu
+from tokenmill.cluster.gpus import count_real_gpus
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.backends import get_backend, make_setup
-from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.inputs.dataset import Dataset, open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.job.spec import Job
 from tokenmill.runtime.options import Warmup
+from tokenmill.runtime.resolve import resolve_engine
 
 MAX_SYNTHETIC_TOKENS = 2**30
 _SEQUENCES_PER_GPU, _SEQUENCES_ON_CPU = 4096, 64
@@ -65,11 +64,6 @@ def change(job: Job, settings: Mapping[str, Any]) -> Job:
     return load_job(nest(settings, job.model_dump(mode="json", exclude_unset=True)))
 
 
-def inspect_engine(job: Job) -> tuple[Setup, Blueprint]:
-    setup = make_setup(job, has_gpu=has_gpu(job.engine.device))
-    return setup, get_backend(setup.engine.backend).inspect(setup)
-
-
 def make_workload(job: Job, shape: Shape, folder: Path) -> Workload:
     """Any rows that have to be written go in `folder`."""
     settings: dict[str, Any] = {"max_error_rate": 1, "output.path": folder / "unused"}
@@ -105,7 +99,7 @@ def make_workload(job: Job, shape: Shape, folder: Path) -> Workload:
 
 
 def _write_random_ids(job: Job, requests: int, input_len: int, path: Path) -> None:
-    limits = inspect_engine(job)[1].limits
+    limits = resolve_engine(job.engine, job.sampling).blueprint.limits
     if input_len > limits.max_prompt_tokens or input_len + job.sampling.max_tokens > limits.max_sequence_tokens:
         raise InvalidJob(
             f"{input_len} tokens in and {job.sampling.max_tokens} out do not fit: the engine takes prompts of "

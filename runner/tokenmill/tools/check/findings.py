@@ -4,24 +4,21 @@ import os
 import shutil
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenmill.checkpoint.files import ModelFiles, locate_model, read_json
+from tokenmill.checkpoint.files import ModelFiles, read_json
 from tokenmill.checkpoint.tokenizer import Tokenizer, load_tokenizer
-from tokenmill.cluster.gpus import has_gpu
-from tokenmill.cluster.placement import RankHost, count_ranks, place_replicas
+from tokenmill.cluster.placement import RankHost, local_hosts
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.backends import get_backend
-from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.inputs.dataset import Dataset, open_dataset
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.spec import Job
-from tokenmill.launch.slurm.script import Allocation
+from tokenmill.launch.slurm.script import allocated_hosts
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
-from tokenmill.runtime.options import RunOptions
-from tokenmill.runtime.preflight import resolve_setup
+from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.fingerprint import job_fingerprint
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import check_output
@@ -57,15 +54,14 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
     """Raises `InvalidJob` for whatever a run would refuse. Writes nothing but the hub's cache."""
     dataset = open_dataset(job)
     check_output(job, {}, dataset.num_rows, overwrite=True)  # what not even --overwrite gets past
-    is_local = os.path.isdir(job.engine.model)
-    model = locate_model(job.engine, weights=is_local)
     on_cluster = job.slurm != Slurm()
-    asks_for_gpus = job.engine.device == "cuda" or (on_cluster and job.slurm.gpus_per_node != 0)
-    uses_gpus = job.engine.device != "cpu" and (asks_for_gpus or has_gpu())
-
-    setup, reason = resolve_setup(job, model, RunOptions(), has_gpu=uses_gpus)
-    blueprint = get_backend(setup.engine.backend).inspect(setup)
-    placement = _placement(job, blueprint, on_cluster)
+    if on_cluster:
+        hosts = partial(allocated_hosts, job)
+    else:  # a job that insists on GPUs may be meant for another machine
+        hosts = partial(local_hosts, RankHost.here("cpu" if job.engine.device == "cpu" else "auto"), job.replicas)
+    resolved = resolve(job, hosts, weights=os.path.isdir(job.engine.model))
+    setup, model, blueprint = resolved.setup, resolved.setup.model, resolved.blueprint
+    placement = _placement(resolved, on_cluster)
 
     tokenizer = load_tokenizer(model) if model.tokenizer_folder else None
     preparer = Preparer(job, dataset.layout, model, blueprint.limits)
@@ -81,7 +77,7 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         "prompt": {"kind": dataset.layout.kind, "columns": list(dataset.layout.prompt_columns)},
         "model": job.engine.model,
         "backend": setup.engine.backend,
-        "backend_reason": reason,
+        "backend_reason": resolved.backend_reason,
         "context_tokens": blueprint.limits.max_sequence_tokens,
         "eos_ids": list(model.eos_ids),
         "placement": placement,
@@ -92,22 +88,16 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         "max_disk_bytes": _disk_bytes(job, dataset, totals),
         "free_disk_bytes": shutil.disk_usage(folder).free,
         "time": rate and _time(rate, totals["output_tokens"], dataset.num_rows, placement),
-        "output_problem": _output_problem(job, setup, dataset, uses_gpus),
+        "output_problem": _output_problem(job, resolved, dataset),
     }
 
 
-def _placement(job: Job, blueprint: Blueprint, on_cluster: bool) -> Findings:
-    world_size = blueprint.world_size
-    if on_cluster:
-        hosts = Allocation.of(job, world_size).hosts(job.engine.device)
-    else:
-        host = RankHost.here("cpu" if job.engine.device == "cpu" else "auto")
-        hosts = [host] * count_ranks(host, world_size, job.replicas)
-    places = [place for place in place_replicas(hosts, world_size, job.replicas).places if place]
+def _placement(resolved: Resolved, on_cluster: bool) -> Findings:
+    blueprint, hosts, places = resolved.blueprint, resolved.hosts, resolved.places
     used_gpus = sum(place.num_gpus for place in places)
     return {
         "where": "under Slurm" if on_cluster else "on this machine",
-        "gpus_per_replica": world_size,
+        "gpus_per_replica": blueprint.world_size,
         "mode": blueprint.mode,
         "replicas": [
             {node: [gpu.name for gpu in gpus] for node, gpus in place.gpus_by_node.items()} for place in places
@@ -166,11 +156,11 @@ def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: Findings
     }
 
 
-def _output_problem(job: Job, setup: Setup, dataset: Dataset, uses_gpus: bool) -> str | None:
+def _output_problem(job: Job, resolved: Resolved, dataset: Dataset) -> str | None:
     """Why the job cannot resume the results that are there."""
     schema, fingerprint = result_schema(job, dataset.layout), {}
     if OutputFolder(job.output.path).parts():  # otherwise the files need not be read
-        fingerprint = job_fingerprint(job, setup, dataset.fingerprint(), schema, has_gpu=uses_gpus)
+        fingerprint = job_fingerprint(job, resolved.setup, resolved.dtype, dataset.fingerprint(), schema)
     try:
         check_output(job, fingerprint, dataset.num_rows)
     except InvalidJob as error:

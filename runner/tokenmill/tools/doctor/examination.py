@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 
-from tokenmill.checkpoint.files import locate_model
 from tokenmill.cluster.mpi import join_world, under_launcher
-from tokenmill.cluster.placement import RankHost, place_replicas
+from tokenmill.cluster.placement import RankHost
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.backends import get_backend
 from tokenmill.job.spec import Job
 from tokenmill.report.format import counted
-from tokenmill.runtime.options import RunOptions
-from tokenmill.runtime.preflight import resolve_setup
+from tokenmill.runtime.resolve import resolve
 from tokenmill.tools.doctor.finding import Finding
 from tokenmill.tools.doctor.machine import check_gpus, check_libraries, check_mpi, check_spawning
 from tokenmill.tools.doctor.trial import try_engine
@@ -46,18 +43,13 @@ def _examine(job: Job | None, hosts: list[RankHost] | None) -> Iterator[Finding]
         yield Finding("engine", "note", "not tried: name a job file to send requests through its engine")
         return
     try:
-        hosts = hosts or [RankHost.here(job.engine.device)]
-        has_gpu = any(gpu.uuid for host in hosts for gpu in host.gpus)
-        setup, reason = resolve_setup(job, locate_model(job.engine), RunOptions(), has_gpu=has_gpu)
-        backend = get_backend(setup.engine.backend)
-        places = place_replicas(hosts, backend.inspect(setup).world_size, replicas=1).places
-        if (place := places[0]) is None:
+        resolved = resolve(job.model_copy(update={"replicas": 1}), hosts)
+        if (place := resolved.placement.places[0]) is None:
             raise InvalidJob("rank 0 has no GPUs for an engine: give every rank the same, with --gpus-per-node")
-        setup = setup.model_copy(update={"num_nodes": len(place.nodes)})
-        blueprint = backend.inspect(setup)
     except InvalidJob as error:
         yield Finding("job", "FAIL", str(error))
         return
+    setup, reason, blueprint = resolved.setup, resolved.backend_reason, resolved.blueprint
     yield check_spawning(is_needed=blueprint.mode == "orchestrator")
     shape = f"{counted(blueprint.world_size, 'worker')} on {counted(len(place.nodes), 'node')}"
     yield Finding("job", "ok", f"backend {setup.engine.backend}, as {reason}; {blueprint.mode} mode, {shape}")

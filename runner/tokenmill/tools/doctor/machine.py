@@ -9,11 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import pynvml
-
 from tokenmill.cluster.engine_command import engine_command
 from tokenmill.cluster.environment import Command
-from tokenmill.cluster.gpus import visible_gpus
+from tokenmill.cluster.gpus import Gpu, GpuReading, read_gpu, visible_gpus
 from tokenmill.cluster.mpi import OPEN_MPI_LIBRARY, Mpi, find_mpi, rank_command
 from tokenmill.cluster.placement import Place
 from tokenmill.engine_process.reaper import KeptProcess, make_scratch
@@ -107,28 +105,20 @@ def check_gpus() -> Finding:
         gpus = visible_gpus()
     except InvalidJob as error:
         return Finding("GPUs", "FAIL", str(error))
-    uuids = [gpu.uuid for gpu in gpus if gpu.uuid]
-    if not uuids:
+    readings = {gpu: read_gpu(gpu.uuid) for gpu in gpus if gpu.uuid}
+    if not readings:
         remedy = "If there should be some, check nvidia-smi and CUDA_VISIBLE_DEVICES, and a container's --gpus or --nv"
         return Finding("GPUs", "note", f"none, so only builtin runs, on the CPU. {remedy}")
-    try:
-        pynvml.nvmlInit()
-        cards = Counter(map(_describe_gpu, uuids))
-        driver = pynvml.nvmlSystemGetDriverVersion()
-        pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        return Finding("GPUs", "note", f"{len(uuids)} visible, but the driver says no more of them ({error})")
-    return Finding(
-        "GPUs", "ok", "; ".join([*(f"{count} x {card}" for card, count in cards.items()), f"driver {driver}"])
-    )
+    known = {gpu: reading for gpu, reading in readings.items() if reading}
+    if len(known) < len(readings):
+        return Finding("GPUs", "note", f"{len(readings)} visible, but the driver says no more of them")
+    cards = [f"{count} x {card}" for card, count in Counter(map(_describe_gpu, known, known.values())).items()]
+    return Finding("GPUs", "ok", "; ".join([*cards, f"driver {next(iter(known.values())).driver}"]))
 
 
-def _describe_gpu(uuid: str) -> str:
-    handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    room = f"{memory.free / 2**30:.0f} of {memory.total / 2**30:.0f} GiB free"
-    return f"{pynvml.nvmlDeviceGetName(handle)} ({room}, compute capability {major}.{minor})"
+def _describe_gpu(gpu: Gpu, reading: GpuReading) -> str:
+    room = f"{(reading.total_bytes - reading.used_bytes) / 2**30:.0f} of {reading.total_bytes / 2**30:.0f} GiB free"
+    return f"{reading.model} ({room}, compute capability {gpu.capability[0]}.{gpu.capability[1]})"
 
 
 def check_libraries() -> Iterator[Finding]:

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenmill.cluster.gpus import count_real_gpus
-from tokenmill.cluster.placement import RankHost, count_ranks, place_replicas
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.spec import Job
 from tokenmill.report.format import duration, number
+from tokenmill.runtime.resolve import resolve, resolve_engine
 from tokenmill.store.redact import redact
 from tokenmill.tools.bench.report import check_writable
 from tokenmill.tools.bench.timing import scratch_folder, time_workload
-from tokenmill.tools.bench.workload import Shape, Workload, change, inspect_engine, make_workload
+from tokenmill.tools.bench.workload import Shape, Workload, change, make_workload
 from tokenmill.tools.tune.grid import default_grid, look_up
 from tokenmill.tools.tune.journal import Journal, describe_conditions
 from tokenmill.tools.tune.profile import check_replaceable, describe, generates, unit, write_profile
@@ -45,9 +45,9 @@ def tune_job(job: Job, shape: Shape, profile: Path, max_trials: int, budget_seco
             _check_value(job, key, value)
     with scratch_folder() as scratch:
         workload = make_workload(job, shape, scratch)
-        setup, blueprint = inspect_engine(workload.job)
+        resolved = resolve_engine(workload.job.engine, workload.job.sampling)
         num_gpus = count_real_gpus(job.engine.device)
-        grid = job.tune.grid or default_grid(job, setup.engine.backend, blueprint, num_gpus)
+        grid = job.tune.grid or default_grid(job, resolved.setup.engine.backend, resolved.blueprint, num_gpus)
         journal = Journal(profile.with_suffix(".trials.jsonl"), describe_conditions(workload, num_gpus))
         search = Search(grid, {key: look_up(job.model_dump(mode="json"), key) for key in grid}, journal.read())
         if search.num_tried:
@@ -113,8 +113,7 @@ def _run_trial(workload: Workload, settings: Settings, out: Path) -> Trial:
     began = time.monotonic()
     try:
         job = change(workload.job, settings)
-        host, world_size = RankHost.here(job.engine.device), inspect_engine(job)[1].world_size
-        place_replicas([host] * count_ranks(host, world_size, job.replicas), world_size, job.replicas)
+        resolve(job)
     except InvalidJob as error:
         return Trial(settings=settings, failure=str(error), refused=True)
     try:

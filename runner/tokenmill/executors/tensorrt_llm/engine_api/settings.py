@@ -27,9 +27,9 @@ class Settings:
     limits: Limits
 
 
-def resolve_settings(setup: Setup, built: BuiltEngine, *, gpus_page_context: bool) -> Settings:
+def resolve_settings(setup: Setup, built: BuiltEngine) -> Settings:
     engine = setup.engine
-    can_page = built.pages_context and gpus_page_context
+    can_page = built.pages_context and (setup.gpu_capability is None or setup.gpu_capability >= (8, 0))
     obstacles = {}
     if not can_page:
         need = (
