@@ -36,6 +36,10 @@ class StoppedEarly(TokenmillError):
     exit_status = 75
 
 
+class InputUnreachable(StoppedEarly):
+    """The input's store or file system does not answer, which may pass. The job stops, to be continued."""
+
+
 class ErrorCode(str, Enum):
     """The `error_code` of an error row, and whose fault it is.
 

@@ -3,9 +3,10 @@ import shutil
 
 import pytest
 
+from support.hub import hub  # noqa: F401
 from support.models import SMOLLM
 from tokenmill.checkpoint.files import locate_model
-from tokenmill.errors import InvalidJob
+from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.job.engine import Engine
 
 
@@ -75,3 +76,18 @@ def test_the_hub_is_asked_once_and_only_for_what_is_needed(empty_cache, monkeypa
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("the hub was asked again"))
     assert locate_model(Engine(model=SMOLLM, revision=model.hub_commit), weights=False) == model
     assert locate(SMOLLM, weights="random") == model
+
+
+def test_a_download_that_an_outage_cut_short_is_never_taken_for_whole(hub, folder):
+    hub.push("owner/model", {file.name: file.read_bytes() for file in folder.iterdir()})
+    hub.failing = "generation_config.json"
+    with pytest.raises(JobFailed, match="owner/model"):
+        locate("owner/model")
+    hub.failing = "/"
+    with pytest.raises(JobFailed, match="nor whole in the hub's cache, and the hub failed"):
+        locate("owner/model")
+    hub.failing = None
+    model = locate("owner/model")
+    assert {file.name for file in model.folder.iterdir()} == {file.name for file in folder.iterdir()}
+    hub.failing = "/"
+    assert locate("owner/model") == model

@@ -1,8 +1,10 @@
 """Fetches a model's files from the Hugging Face hub into its cache, once."""
 
 import logging
-import os
+import secrets
 from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from tokenmill.errors import InvalidJob, JobFailed
@@ -29,13 +31,17 @@ def fetch(setting: str, repository: str, revision: str | None, *, weights: bool,
     try:
         for name in ("config.json", "tokenizer_config.json"):
             cached = try_to_load_from_cache(repository, name, revision=revision)
-            if isinstance(cached, str) and all(_is_whole(Path(cached).parent, kind) for kind in kinds):
+            if isinstance(cached, str) and all(_missing(Path(cached).parent, kind) == [] for kind in kinds):
                 return Path(cached).parent
         log.info("Fetching %s (%s) from the hub", repository, ", ".join(kinds))
+        _note_what_is_there(repository, revision)
         patterns = [pattern for kind in kinds for pattern in _PATTERNS[kind]]
-        folder = snapshot_download(
-            repository, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_COPIES
+        folder = Path(
+            snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_COPIES)
         )
+        # When the hub does not answer, that returns whatever the cache has.
+        if missing := [name for kind in kinds for name in _missing(folder, kind) or ()]:
+            raise errors.LocalEntryNotFoundError(f"{missing[0]} is missing")
     except errors.HFValidationError:
         raise InvalidJob(f"{setting}: {repository} is neither a folder nor a hub id such as owner/name") from None
     except errors.GatedRepoError:
@@ -47,32 +53,45 @@ def fetch(setting: str, repository: str, revision: str | None, *, weights: bool,
             f"{setting}: {repository} is neither a folder nor a model on the hub. If it is private, set HF_TOKEN"
         ) from None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"the hub failed: {error.__cause__ or error}"
-        raise InvalidJob(f"{setting}: {repository} is not a folder, nor whole in the hub's cache, and {why}") from None
-    except OSError as error:
+        problem = f"{setting}: {repository} is not a folder, nor whole in the hub's cache"
+        if constants.HF_HUB_OFFLINE:
+            raise InvalidJob(f"{problem}, and HF_HUB_OFFLINE is set") from None
+        raise JobFailed(f"{problem}, and the hub failed: {error.__cause__ or error}") from None
+    except Exception as error:  # a full disk, or an error of the hub's HTTP client
         raise JobFailed(f"{setting}: could not fetch {repository}: {error}") from None
-    if not constants.HF_HUB_OFFLINE:
-        for kind in kinds:
-            _write_receipt(Path(folder), kind)
-    return Path(folder)
+    return folder
 
 
-def _receipt(snapshot: Path, kind: str) -> Path:
-    """It lists the files of one kind. Other programs fetch single files, so a snapshot alone may be partial."""
-    return snapshot.parent.parent / ".tokenmill" / f"{snapshot.name}.{kind}"
+def _note_what_is_there(repository: str, revision: str | None) -> None:
+    """Keep the hub's list of the files of each kind. A snapshot cannot tell by itself whether it is whole."""
+    from huggingface_hub import HfApi, constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    # The download meets the same fault and explains it. A read-only cache only means that the hub is asked again.
+    with suppress(Exception):
+        model = HfApi().model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        names = [file.rfilename for file in model.siblings or ()]
+        cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+        for kind, patterns in _PATTERNS.items():
+            listing = _listing(cache / "snapshots" / str(model.sha), kind)
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            draft = listing.with_name(f"{listing.name}.{secrets.token_hex(4)}")
+            draft.write_text("\n".join(name for name in names if _matches(name, patterns)))
+            draft.replace(listing)
 
 
-def _is_whole(snapshot: Path, kind: str) -> bool:
-    receipt = _receipt(snapshot, kind)
-    return receipt.is_file() and all((snapshot / name).is_file() for name in receipt.read_text().splitlines())
+def _matches(name: str, patterns: list[str]) -> bool:
+    matching = partial(fnmatchcase, name)
+    return any(map(matching, patterns)) and not any(map(matching, _OTHER_COPIES))
 
 
-def _write_receipt(snapshot: Path, kind: str) -> None:
-    names = [file.name for pattern in _PATTERNS[kind] for file in snapshot.glob(pattern)]
-    receipt = _receipt(snapshot, kind)
-    with suppress(OSError):  # a read-only cache only means that the hub is asked again
-        if names or kind == "code":
-            receipt.parent.mkdir(exist_ok=True)
-            draft = receipt.with_name(f"{receipt.name}.{os.getpid()}")
-            draft.write_text("\n".join(names))
-            draft.replace(receipt)
+def _listing(snapshot: Path, kind: str) -> Path:
+    return snapshot.parent.parent / ".tokenmill" / f"{snapshot.name}.{kind}.txt"
+
+
+def _missing(snapshot: Path, kind: str) -> list[str] | None:
+    """None if the hub's list was never seen, as in a cache that another program filled."""
+    listing = _listing(snapshot, kind)
+    if not listing.is_file():
+        return None
+    return [name for name in listing.read_text().splitlines() if not (snapshot / name).is_file()]

@@ -3,18 +3,19 @@
 import fnmatch
 import json
 import logging
-import os
 import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+from typing import TypeAlias
+from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from tokenmill.errors import InvalidJob
+from tokenmill.errors import InputUnreachable, InvalidJob
+from tokenmill.inputs.remote import COMPRESSIONS, RemoteFiles, connect, is_remote
 from tokenmill.job.diagnostics import did_you_mean
 from tokenmill.job.io import Format, is_url
 from tokenmill.job.spec import Job
@@ -30,13 +31,14 @@ FORMATS: dict[str, Format] = {
     ".tsv": "tsv",
     ".npy": "npy",
 }
-_COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
-_ARROW_SCHEMES = ("s3", "gs", "gcs", "hdfs", "abfs", "abfss")
+FIRST_CONTACT_SECONDS = 15.0
+
+Files: TypeAlias = "fs.FileSystem | RemoteFiles"
 
 
 @dataclass(frozen=True)
 class InputFile:
-    filesystem: fs.FileSystem
+    filesystem: Files
     path: str
     shown: str
     """The path or URL, for messages."""
@@ -56,11 +58,10 @@ class InputFile:
 
 def find_files(job: Job) -> list[InputFile]:
     """Sorted by path. Empty files are left out."""
-    found: dict[str, tuple[fs.FileSystem, str, str, Format]] = {}
+    found: dict[str, tuple[Files, str, str, Format]] = {}
     for location in job.input.path:
         try:
-            filesystem, path = _connect(location)
-            root, formats = _expand(filesystem, path, job)
+            filesystem, path, (root, formats) = _look_up(location, job)
         except (OSError, ValueError, ImportError) as error:
             raise InvalidJob(f"input.path: cannot read {location}: {error}") from None
         if not formats:
@@ -74,28 +75,22 @@ def find_files(job: Job) -> list[InputFile]:
     ]
 
 
-def _connect(location: str) -> tuple[fs.FileSystem, str]:
-    if not is_url(location) or location.startswith("file://"):
-        return fs.LocalFileSystem(), unquote(location[7:]) if is_url(location) else location
-    if location.partition("://")[0] in _ARROW_SCHEMES:
-        url = urlsplit(location)
-        options = (_s3_options() if url.scheme == "s3" else {}) | dict(parse_qsl(url.query))
-        url = url._replace(path=quote(url.path), query=urlencode(options))
-        filesystem, path = fs.FileSystem.from_uri(url.geturl())
-        return filesystem, path.rstrip("/")
-    import fsspec
-
-    filesystem, path = fsspec.core.url_to_fs(location)
-    return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path
-
-
-def _s3_options() -> dict[str, str]:
-    """Arrow asks Amazon for a bucket's region, even a private store's, unless the URL names the endpoint."""
-    endpoint = urlsplit(os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or "")
-    return {"scheme": endpoint.scheme, "endpoint_override": endpoint.netloc} if endpoint.netloc else {}
+def _look_up(location: str, job: Job) -> tuple[Files, str, tuple[str, dict[str, Format]]]:
+    """A job that has begun, or was submitted, waits out an outage. For a new one, the address is more likely wrong."""
+    if not is_remote(location):
+        filesystem, path = connect(location)
+        return filesystem, path, _expand(filesystem, path, job)
+    is_new, patience = not job.output.path.exists(), job.engine.stall_seconds
+    try:
+        remote = RemoteFiles(location, min(patience, FIRST_CONTACT_SECONDS) if is_new else patience)
+        expanded = _expand(remote, remote.path, job)
+    except InputUnreachable as error:
+        raise InvalidJob(f"input.path: {error}") if is_new else error from None
+    remote.patience_seconds = patience
+    return remote, remote.path, expanded
 
 
-def _expand(filesystem: fs.FileSystem, path: str, job: Job) -> tuple[str, dict[str, Format]]:
+def _expand(filesystem: Files, path: str, job: Job) -> tuple[str, dict[str, Format]]:
     """The folder that a path starts from, and the format of each file that it stands for."""
     info = filesystem.get_file_info(path)
     if info.type == fs.FileType.File:
@@ -129,7 +124,7 @@ def _expand(filesystem: fs.FileSystem, path: str, job: Job) -> tuple[str, dict[s
     return root, formats
 
 
-def _walk(filesystem: fs.FileSystem, folder: str, pattern: tuple[str, ...], output: str) -> Iterator[str]:
+def _walk(filesystem: Files, folder: str, pattern: tuple[str, ...], output: str) -> Iterator[str]:
     """The files that match what is left of a glob. Once nothing is left, every file."""
     if folder == output:
         return
@@ -150,7 +145,7 @@ def _walk(filesystem: fs.FileSystem, folder: str, pattern: tuple[str, ...], outp
             yield entry.path
 
 
-def _data_entries(filesystem: fs.FileSystem, folder: str, entries: dict[str, fs.FileInfo]) -> dict[str, fs.FileInfo]:
+def _data_entries(filesystem: Files, folder: str, entries: dict[str, fs.FileInfo]) -> dict[str, fs.FileInfo]:
     """Folders that `datasets` or tokenmill wrote hold other things beside their rows."""
     if not entries.keys().isdisjoint({"_delta_log", ".hoodie"}):
         raise ValueError(
@@ -177,10 +172,10 @@ def _data_entries(filesystem: fs.FileSystem, folder: str, entries: dict[str, fs.
 
 def _named_format(path: str) -> Format | None:
     stem, suffix = posixpath.splitext(path.lower())
-    return FORMATS.get(posixpath.splitext(stem)[1] if suffix in _COMPRESSIONS else suffix)
+    return FORMATS.get(posixpath.splitext(stem)[1] if suffix in COMPRESSIONS else suffix)
 
 
-def _is_parquet(filesystem: fs.FileSystem, path: str) -> bool:
+def _is_parquet(filesystem: Files, path: str) -> bool:
     with filesystem.open_input_stream(path, compression=None) as file:
         return bool(file.read(4) == b"PAR1")
 
