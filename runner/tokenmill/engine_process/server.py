@@ -14,6 +14,7 @@ import time
 import traceback
 
 from tokenmill.engine_process.channel import (
+    MESSAGE,
     SETUP_VARIABLE,
     Broken,
     Cancel,
@@ -21,6 +22,7 @@ from tokenmill.engine_process.channel import (
     Closed,
     Frame,
     Loaded,
+    Message,
     Poll,
     decode_setup,
 )
@@ -36,7 +38,7 @@ _PULSE_SECONDS = 0.05
 _IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its workers alive and notices dead ones
 
 
-def serve(executor: Executor, channel: Channel, inbox: Inbox[Frame], sampling: Sampling) -> None:
+def serve(executor: Executor, channel: Channel[Message], inbox: Inbox[Frame], sampling: Sampling) -> None:
     """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
     checker = CompletionChecker(sampling)
     in_flight = checker.in_flight
@@ -59,10 +61,10 @@ def serve(executor: Executor, channel: Channel, inbox: Inbox[Frame], sampling: S
             pulsed_at = time.monotonic()
 
 
-def _connect(path: str, inbox: Inbox[Frame]) -> Channel:
+def _connect(path: str, inbox: Inbox[Frame]) -> Channel[Message]:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
-    return Channel(connection, inbox.put)
+    return Channel(connection, inbox.put, MESSAGE)
 
 
 def main(socket_path: str) -> None:
