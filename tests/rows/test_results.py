@@ -12,12 +12,12 @@ from support.models import TINY_EOS_ID as EOS
 from tokenmill.checkpoint.files import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.batches import completion_schema, pack_completions
+from tokenmill.executors.stops import cut_at_stop_string
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
 from tokenmill.rows.finish import Finisher
 from tokenmill.rows.prepare import Preparer
-from tokenmill.rows.stops import cut_at_stop_string
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tokenizers.decoders import DecodeStream
 
 from tokenmill.checkpoint.tokenizer import Tokenizer
+from tokenmill.executors.stops import find_stop_string
 from tokenmill.job.sampling import Sampling
 from tokenmill.store.results import Result
 
@@ -28,7 +29,7 @@ class TokenStream:
         self, row: int, sample: int, sampling: Sampling, eos_ids: tuple[int, ...], tokenizer: Tokenizer | None
     ) -> None:
         self._row, self._sample, self._tokenizer = row, sample, tokenizer
-        self._stop_strings = sampling.stop
+        self._sampling = sampling
         self._stop_ids = set(sampling.ending_ids(eos_ids))
         self._ids_in_doubt = max(map(len, sampling.stop_sequences), default=0)
         self._chars_in_doubt = max(map(len, sampling.stop), default=0)
@@ -40,7 +41,7 @@ class TokenStream:
         for token in new_ids:
             self._held.append((token, (self._tokenizer and self._decoder.step(self._tokenizer.backend, token)) or ""))
         held_text = "".join(text for _, text in self._held)
-        if any(stop in held_text for stop in self._stop_strings):
+        if find_stop_string(held_text, self._sampling):
             return None
         ids, num_chars = [], 0
         while len(self._held) > self._ids_in_doubt:

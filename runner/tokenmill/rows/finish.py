@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.batches import TOKEN_IDS, logprob_fields
+from tokenmill.executors.stops import cut_at_stop_string, stop_token_counts
 from tokenmill.inputs.arrays import (
     Flags,
     Ints,
@@ -30,7 +31,6 @@ from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import Job
 from tokenmill.rows.pending import PendingRows
 from tokenmill.rows.prepare import Prepared
-from tokenmill.rows.stops import cut_at_stop_string, stop_token_counts
 
 PIECE_BYTES = 2**23
 _SHARED_ROW_BYTES = 2**16
@@ -75,7 +75,7 @@ class Finished:
 class Finisher:
     def __init__(self, job: Job, layout: Layout, model: ModelFiles) -> None:
         self.schema = result_schema(job, layout)
-        self._job, self._layout, self._eos_ids = job, layout, model.eos_ids
+        self._job, self._layout, self._model = job, layout, model
         self._has_text = "output_text" in self.schema.names
         self._tokenizer = load_tokenizer(model) if self._has_text or job.sampling.uses("stop") else None
         self._held = PendingRows()
@@ -146,7 +146,9 @@ class Finisher:
             is_beam[group] = sampling.beam_width > 1
             if not sampling.keep_stop:
                 ended = group[stopped[group]]
-                lengths[ended] -= stop_token_counts(ids, ended, sampling, self._eos_ids)
+                lengths[ended] -= stop_token_counts(
+                    ids.values, ids.offsets[ended + 1], lengths[ended], sampling, self._model
+                )
         ids = ids.cut(np.zeros_like(lengths), lengths)
 
         prompts = Ragged.of(inputs["prompt"].take(owner).combine_chunks()) if self._job.output.include_prompt else None

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tokenizers import Tokenizer
-
+from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.executors.batches import Request
+from tokenmill.executors.stops import find_stop
 
 _PER_TOKEN_COLUMNS = ("output_ids", "logprobs", "top_ids", "top_logprobs")
 
@@ -44,20 +44,11 @@ class Answer:
         for column in self.line.keys() & _PER_TOKEN_COLUMNS:
             del self.line[column][length:]
 
-    def reaches_stop(self, num_seen: int, tokenizer: Tokenizer | None) -> bool:
+    def reaches_stop(self, num_seen: int, model: ModelFiles) -> bool:
         """Whether a stop ends in the tokens after the first `num_seen`."""
-        sampling, ids = self.request.sampling, self.ids
-        for end in range(num_seen + 1, len(ids) + 1) if sampling.stop_sequences else ():
-            if any(tuple(ids[max(end - len(stop), 0) : end]) == stop for stop in sampling.stop_sequences):
-                self.cut(end)
-                return True
-        if not sampling.stop:
-            return False
-        assert tokenizer is not None
-        # A token is at least a byte. The tail may begin inside a character, so only the whole text has the last word.
-        tail = ids[max(num_seen - max(len(stop.encode()) for stop in sampling.stop), 0) :]
-        texts = (tokenizer.decode(part, skip_special_tokens=False) for part in (tail, ids))
-        return all(any(stop in text for stop in sampling.stop) for text in texts)
+        if (length := find_stop(self.ids, num_seen, self.request.sampling, model)) is not None:
+            self.cut(length)
+        return length is not None
 
     def settle(self, ending_ids: tuple[int, ...]) -> str:
         """Cut an answer that the engine finished at its end, and say why it ended.

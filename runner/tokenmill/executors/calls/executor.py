@@ -9,7 +9,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import ErrorCode
 from tokenmill.executors.batches import Request, completion_schema, error_completion, pack_completions, unpack_requests
 from tokenmill.executors.calls.answer import Answer
@@ -70,7 +69,6 @@ class CallExecutor:
         self._setup = setup
         self._runtime: Runtime | None = runtime
         self._schema = completion_schema(setup.sampling)
-        self._tokenizer = load_tokenizer(setup.model).backend if setup.sampling.uses("stop") else None
         self._rows: dict[int, _Row] = {}
         self._queued: deque[_Work] = deque()
         self._started: dict[int, _Work] = {}
@@ -167,7 +165,7 @@ class CallExecutor:
         for beam, delta in zip(work.answers, reply.answers, strict=False):
             beam.extend(delta)
             self._generated_tokens += len(delta["output_ids"])
-        if answer.reaches_stop(num_seen, self._tokenizer):
+        if answer.reaches_stop(num_seen, self._setup.model):
             if reply.finish_reason is None:
                 self.runtime.cancel(reply.call_id)
                 self._time_stopped(work)

@@ -7,9 +7,8 @@ import numpy as np
 from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.builtin.scheduling.pages import Ints
+from tokenmill.executors.stops import BROKEN_CHARACTER, find_stop
 from tokenmill.job.sampling import Sampling
-
-_BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Stops:
@@ -28,7 +27,7 @@ class Stops:
             self._endings.add(ending)
             last, may_be_broken = ending[-1], not ending.isascii()
             self.may_stop |= [
-                ending in text or text[:1] == last or (may_be_broken and _BROKEN_CHARACTER in text)
+                ending in text or text[:1] == last or (may_be_broken and BROKEN_CHARACTER in text)
                 for text in self._token_texts
             ]
 
@@ -37,16 +36,7 @@ class Stops:
 
     def ends(self, sampling: Sampling, tokens: Ints) -> bool:
         """Whether the last of an answer's tokens completes a stop."""
-        if tokens[-1] in self.stop_ids(sampling):
-            return True
-        if any(tuple(tokens[-len(sequence) :].tolist()) == sequence for sequence in sampling.stop_sequences):
-            return True
-        if not sampling.stop:
-            return False
-        # A token has at least one byte, and decoding may drop the first one's leading space.
-        recent = tokens[-max(len(string.encode()) for string in sampling.stop) - 1 :]
-        text = load_tokenizer(self._model).backend.decode(recent.tolist(), skip_special_tokens=False)
-        return any(string in text for string in sampling.stop)
+        return find_stop(tokens, len(tokens) - 1, sampling, self._model, self.stop_ids(sampling)) is not None
 
     @cached_property
     def _token_texts(self) -> list[str]:
