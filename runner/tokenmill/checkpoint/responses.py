@@ -69,7 +69,7 @@ class _HarmonyParser(ResponseParser):
         return prompt.rpartition("<|start|>assistant")[2]
 
     def parse(self, turn: str, tools: Tools | None = None) -> Message:
-        thinking, content, calls = [], [], []
+        thinking, content, calls = list[str](), list[str](), list[Message]()
         for piece in re.split(r"<\|(?:end|call|return)\|>", turn):
             header, has_body, body = piece.partition("<|message|>")
             if not has_body:  # a header that was cut off, or an answer under a constraint, which has none
