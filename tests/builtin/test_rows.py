@@ -104,6 +104,7 @@ def test_a_row_that_outgrows_the_kv_cache_is_an_error_and_not_a_short_answer(tin
     prompts = [[5] * 10, [5] * 10, [5] * 10, [5] * 64, [5] * 65]
     options = [{"max_tokens": 54}, {"stop_ids": list(range(384))}, {"n": 2, "temperature": 1}, {"max_tokens": 1}, None]
     lines, _ = complete(tiny_model, prompts, {"max_tokens": 100, "ignore_eos": True}, options, kv_tokens=64)
+    assert builtin.load(make_setup(tiny_model, {}, kv_tokens=64)).limits.cache_tokens == 64
     assert [line["finish_reason"] for line in lines] == ["length", "stop", "error", "length", "error"]
     assert {line["error_code"] for line in lines} == {None, "kv_cache_too_small"}
     assert len(lines[0]["output_ids"]) == 54

@@ -38,6 +38,14 @@ def prepare(tmp_path, tiny_model):
     return run
 
 
+def test_a_prompt_that_the_cache_cannot_hold_is_too_long_but_no_answer_is_shortened(prepare):
+    columns, limits, sampling = {"input_ids": [[5] * 31, [5] * 32]}, ROOMY.with_cache(32), {"max_tokens": 9}
+    (request,), errors = prepare(columns, limits, sampling=sampling)
+    assert request.max_tokens == 9 and re.match("prompt_too_long: .* is 31, as the KV cache holds no more", errors[1])
+    requests, _ = prepare(columns, limits, sampling=sampling, input={"too_long": "keep_end"})
+    assert [(len(request.input_ids), request.max_tokens) for request in requests] == [(31, 9), (23, 9)]
+
+
 def test_bad_rows_name_their_cause_and_harm_no_other(prepare):
     rows = [[5], None, [], [5, 384], [-1], [5, None], [5] * CONTEXT, [5] * 2000, [383] * (CONTEXT - 1)]
     requests, errors = prepare({"input_ids": rows}, input={"max_row_mb": 0.004}, sampling={"max_tokens": 9})

@@ -88,6 +88,15 @@ def test_a_job_stops_early_if_every_real_request_fails(tmp_path, out, watched):
     assert 1000 <= read_stats(out.path)["rows"] < 10_000
 
 
+def test_rows_at_fault_never_count_against_the_engine(tmp_path, out, watched):
+    """The planner starts the longest rows first, so those that an engine refuses come all in a row."""
+    echo = {"refused_id": UNUSED_ID, "error_code": "rejected", "rows_per_step": 100, "limits": {"cache_tokens": 100}}
+    prompts = [[5]] * 10 + [[UNUSED_ID] * 50] * 3000 + [[5] * 100]
+    assert "Restarting" not in watched.run("run", write_job(tmp_path, prompts, echo=echo), status=3)
+    assert_echoed(out.path, 3011, errors=range(10, 3011))
+    assert read_rows(out.path)[-1]["error_code"] == "prompt_too_long"
+
+
 def test_a_job_whose_first_thousand_rows_are_bad_is_refused(tmp_path, out, watched):
     bad, good = [[9999]], [[5]]
     assert "bad_token_id" in watched.run("run", write_job(tmp_path, bad * 1000 + good * 50), status=2)

@@ -35,6 +35,7 @@ class Options:
     """Running a prompt with this id kills the process."""
     refused_id: int | None = None
     """A prompt with this id gets an error completion."""
+    error_code: str = "engine_error"
     fault: str | None = None
     """At load: fail_to_load, hang_at_load, refuse_job. Later: crash, hang, spin, out_of_memory, fail_requests,
     answer_twice, lose_a_sample."""
@@ -114,7 +115,8 @@ class Echo:
         refused = self._holding(requests, self._options.refused_id) | (fault == "fail_requests")
         completions = self._complete(requests.filter(~refused) if refused.any() else requests)
         completions = completions[:-1] if fault == "lose_a_sample" else completions
-        errors = [error_completion(row, "engine_error", "refused") for row in requests["row"].to_numpy()[refused]]
+        code = self._options.error_code
+        errors = [error_completion(row, code, "refused") for row in requests["row"].to_numpy()[refused]]
         batches = [*self._stream(completions), *[completions] * (2 if fault == "answer_twice" else 1)]
         table = pa.Table.from_batches([*batches, pack_completions(errors, self._schema)])
         return table.combine_chunks().to_batches()[0]

@@ -1,6 +1,7 @@
 """The contract between the run loop and a backend."""
 
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import pyarrow as pa
@@ -35,6 +36,12 @@ class Limits:
     max_sequence_tokens: int
     max_batch_size: int
     """The most sequences that generate at once."""
+    cache_tokens: int = sys.maxsize
+    """What the KV cache holds, if that is less than the context. It bounds the prompt but not `max_tokens`: an answer
+    that outgrows the cache is an error, never a short answer."""
+
+    def with_cache(self, tokens: int) -> "Limits":
+        return replace(self, cache_tokens=tokens) if tokens < self.max_sequence_tokens else self
 
 
 @dataclass(frozen=True)

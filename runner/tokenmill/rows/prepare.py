@@ -61,15 +61,17 @@ class Preparer:
         chunk = pa.table(chunk)
         prompts, options, limits = self._prompts.read(chunk), self._options.read(chunk), self._limits
         ids, lengths = prompts.ids, prompts.ids.lengths
-        longest = np.minimum(limits.max_prompt_tokens, limits.max_sequence_tokens - (options.max_tokens > 0))
+        room = min(limits.max_sequence_tokens, limits.cache_tokens)
+        longest = np.minimum(limits.max_prompt_tokens, room - (options.max_tokens > 0))
         too_long = lengths > longest
 
         # Where a row has several problems, the one added last is reported.
         problems: Problems = {index: (ErrorCode.BAD_OPTION, message) for index, message in options.problems.items()}
         if self._job.input.too_long == "error":
+            why = ", as the KV cache holds no more" if room < limits.max_sequence_tokens else ""
             for index in np.flatnonzero(too_long).tolist():
                 size = f"far more than {longest[index]:,}" if index in prompts.partial else f"{lengths[index]:,}"
-                message = f"the prompt has {size} tokens, and the limit is {longest[index]:,}; see input.too_long"
+                message = f"the prompt has {size} tokens, and the limit is {longest[index]:,}{why}; see input.too_long"
                 problems[index] = (ErrorCode.PROMPT_TOO_LONG, message)
         problems |= dict.fromkeys(
             np.flatnonzero(lengths == 0).tolist(), (ErrorCode.EMPTY_PROMPT, "the prompt is empty")
@@ -79,8 +81,8 @@ class Preparer:
         is_bad[list(problems)] = True
 
         # A truncated prompt leaves room for its answer, up to half of the context.
-        answer = np.minimum(options.max_tokens, limits.max_sequence_tokens // 2)
-        kept = np.where(too_long, np.minimum(longest, limits.max_sequence_tokens - answer), lengths)
+        answer = np.minimum(options.max_tokens, room // 2)
+        kept = np.where(too_long, np.minimum(longest, room - answer), lengths)
         kept[is_bad] = 0
         truncated = too_long & ~is_bad
         prompt_ids = self._truncate(ids, kept, truncated).to_ids(nulls=is_bad)

@@ -66,6 +66,7 @@ def start_engine(setup: Setup) -> Loaded:
         max_prompt_tokens = min(max_prompt_tokens, max_batch_tokens)
     log.info("%s in %s; the KV cache holds %d tokens", device, model.shape.dtype, num_pages * PAGE_TOKENS)
     limits = Limits(bounds.vocab_size, max_prompt_tokens, bounds.max_sequence_tokens, max_batch_size)
+    limits = limits.with_cache(num_pages * PAGE_TOKENS)
     return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, pages_per_slot)
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.engine_process.client import EngineClient, EngineFailure
-from tokenmill.errors import ErrorCode, InvalidJob, JobFailed, TokenmillError
+from tokenmill.errors import ROW_FAULTS, ErrorCode, InvalidJob, JobFailed, TokenmillError
 from tokenmill.executors.batches import REQUESTS, completion_schema, error_completion, pack_completions
 from tokenmill.executors.protocol import ExecutorStats, Limits
 from tokenmill.runtime.messages import Assignment
@@ -143,18 +143,20 @@ class RestartingEngine:
         if completions["finish_reason"].null_count:
             completions = completions.filter(completions["finish_reason"].is_valid())  # streamed tokens
         rows = completions["row"].to_numpy()
-        is_probe, failed = rows >= _FIRST_PROBE_ROW, np.zeros(len(rows), np.bool_)
-        if completions["error_code"].null_count < len(rows):
-            # A time-out is the job's own rule at work, and casts no doubt on the engine.
-            is_fault = pc.not_equal(completions["error_code"], ErrorCode.TIMEOUT).fill_null(False)
-            failed = np.isin(rows, completions["row"].filter(is_fault).to_numpy())
-        if not failed.all():
+        is_probe = rows >= _FIRST_PROBE_ROW
+        is_error = failed = np.zeros(len(rows), np.bool_)
+        if (codes := completions["error_code"]).null_count < len(rows):
+            is_error = codes.is_valid().to_numpy(zero_copy_only=False)
+            failed = is_error & ~pc.is_in(codes, pa.array(ROW_FAULTS)).to_numpy(zero_copy_only=False)
+        # A row's own fault speaks neither against the engine nor for it.
+        if (~is_error | is_probe & ~failed).any():
             self._clear_doubts()
-        if (is_good := ~failed & ~is_probe).any():
-            self._accept(completions if is_good.all() else completions.filter(is_good))
+        if (is_settled := ~failed & ~is_probe).any():
+            self._accept(completions if is_settled.all() else completions.filter(is_settled))
+        if (~is_error & ~is_probe).any():
             self._errors_in_a_row = self._convictions_in_a_row = 0
         if failed.any():
-            self._last_error = completions["error"].filter(is_fault)[-1].as_py()
+            self._last_error = completions["error"].filter(failed)[-1].as_py()
             if is_probe[failed].any():
                 raise EngineFailure(f"the engine fails every request: {self._last_error}")
             self._doubted.append(completions.filter(failed))
