@@ -55,10 +55,13 @@ def _compile(json_schema: str | None, regex: str | None, choices: tuple[str, ...
 
 
 class Grammars:
+    """llguidance is told of the first EOS id, which stands for all: the release that TensorRT-LLM pins takes one."""
+
     def __init__(self, model: ModelFiles, vocab_size: int) -> None:
         backend = load_tokenizer(model).backend
         self._vocab_size = max(vocab_size, backend.get_vocab_size())
-        self._tokenizer = llguidance.LLTokenizer(backend.to_str(), self._vocab_size, list(model.eos_ids))
+        self._eos_id, *self._other_eos_ids = model.eos_ids
+        self._tokenizer = llguidance.LLTokenizer(backend.to_str(), self._vocab_size, self._eos_id)
         self._threads = llguidance.LLExecutor()
         self._fresh_matcher = functools.lru_cache(256)(lambda grammar: LLMatcher(self._tokenizer, grammar, log_level=0))
 
@@ -70,12 +73,20 @@ class Grammars:
     def follow(self, grammar: str, ids: list[int]) -> LLMatcher:
         """A matcher that has seen these tokens. If they left the grammar, it is in error."""
         matcher = self._fresh_matcher(grammar).deep_copy()
-        matcher.consume_tokens(ids)
+        self.advance(matcher, ids)
         return matcher
+
+    def advance(self, matcher: LLMatcher, ids: list[int]) -> bool:
+        """Whether the tokens kept to the grammar."""
+        return all(matcher.consume_token(self._eos_id if token in self._other_eos_ids else token) for token in ids)
 
     def allowed(self, matchers: list[LLMatcher | None]) -> NDArray[np.uint8]:
         """For each matcher, a bit for each token that may come next."""
         masks = llguidance.numpy.allocate_token_bitmask(len(matchers), self._vocab_size)
         present = [(matcher, index) for index, matcher in enumerate(matchers) if matcher is not None]
         llguidance.numpy.fill_next_token_bitmask_par(self._threads, present, masks)
-        return np.asarray(masks).view(np.uint8)
+        bits = np.asarray(masks).view(np.uint8)
+        may_end = bits[:, self._eos_id // 8] >> self._eos_id % 8 & 1
+        for byte, bit in (divmod(token, 8) for token in self._other_eos_ids):
+            bits[:, byte] = bits[:, byte] & (0xFF ^ 1 << bit) | may_end << bit
+        return bits

@@ -138,7 +138,7 @@ class Decoder:
                 sequence = state.sequences[slot]
                 self.lines.append({"row": sequence.row.request.row, "sample": sequence.sample, "output_ids": [token]})
         if self._grammars is not None:
-            self._advance_matchers(slots, tokens.tolist())
+            self._advance_matchers(self._grammars, slots, tokens.tolist())
 
         is_full, may_stop = state.num_generated[slots] >= state.max_tokens[slots], self._stops.may_stop[tokens]
         for entry in np.flatnonzero((state.ticket[slots] > 0) & (is_full | may_stop)).tolist():
@@ -149,11 +149,11 @@ class Decoder:
             elif is_full[entry]:  # an answer that its constraint lets go no further was not cut off
                 self._finish(slot, "stop" if sequence.matcher and sequence.matcher.is_stopped() else "length")
 
-    def _advance_matchers(self, slots: Indices, tokens: list[int]) -> None:
+    def _advance_matchers(self, grammars: "Grammars", slots: Indices, tokens: list[int]) -> None:
         faults = {}
         for slot, token in zip(slots.tolist(), tokens, strict=True):
             sequence = self._slots.sequences[slot]
-            if sequence.matcher and not sequence.matcher.consume_token(token):
+            if sequence.matcher and not grammars.advance(sequence.matcher, [token]):
                 faults[sequence.row] = sequence.matcher.get_error().partition("\n")[0]
         self._fail(faults, ErrorCode.CONSTRAINT_FAILED)
 
