@@ -1,5 +1,4 @@
 import signal
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,8 +9,10 @@ from tokenmill.cli.arguments import OutFolder
 def export(
     out: OutFolder,
     file: Annotated[
-        Path,
-        typer.Argument(metavar="FILE", help=".parquet or .jsonl, or .csv or .npy for token ids.", show_default=False),
+        str,
+        typer.Argument(
+            metavar="FILE", help="A path or URL: .parquet or .jsonl, or .csv or .npy for token ids.", show_default=False
+        ),
     ],
     pad_id: Annotated[int, typer.Option(help="What fills a .npy after the end of an answer.")] = -1,
     partial: Annotated[bool, typer.Option("--partial", help="Export what an unfinished job has so far.")] = False,
@@ -19,15 +20,16 @@ def export(
 ) -> None:
     """Write the results as one file, in input order."""
     from tokenmill.report.format import counted, size
+    from tokenmill.store.destination import Destination
     from tokenmill.store.export import export_results
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the temporary files go
     results = export_results(out, file, pad_id=pad_id, partial=partial, overwrite=overwrite)
-    suffix = file.suffix.lower()
+    target = Destination(file)
     content = f"{counted(results.num_rows, 'row')} ({counted(len(results), 'sample')})"
-    print(f"Wrote {content} to {file}, {size(file.stat().st_size)}.")
-    if suffix == ".npy":
+    print(f"Wrote {content} to {target.shown}, {size(target.size())}.")
+    if target.suffix == ".npy":
         print(f"The array is int32 [rows, samples, length], padded on the right with {pad_id}.")
     if results.error_rows:
-        shown_as = {".csv": "empty lines", ".npy": "nothing but padding"}.get(suffix, "finish_reason error")
+        shown_as = {".csv": "empty lines", ".npy": "nothing but padding"}.get(target.suffix, "finish_reason error")
         print(f"It includes {counted(results.error_rows, 'error row')}, with {shown_as}.")

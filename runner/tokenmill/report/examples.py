@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.checkpoint.tokenizer import Tokenizer
@@ -15,7 +16,7 @@ from tokenmill.errors import InvalidJob
 from tokenmill.inputs.layout import RESULT_COLUMNS
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest
-from tokenmill.store.part import DamagedPart, open_part
+from tokenmill.store.part import DamagedPart, Part, read_part
 
 _PARTS_SEARCHED = 4
 _MOST_CHARACTERS = 1200
@@ -35,9 +36,8 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
     lines: list[dict[str, Any]] = []
     for path in out.parts()[:_PARTS_SEARCHED]:
         # Not every Arrow value has a Python form, and an example is not worth failing a job for.
-        with suppress(DamagedPart, FileNotFoundError, ValueError, OverflowError), open_part(path) as part:
-            columns = _shown_columns(part.schema.names, manifest)
-            table = next(part.tables(list(columns))).select(list(columns)).rename_columns(list(columns.values()))
+        with suppress(DamagedPart, FileNotFoundError, ValueError, OverflowError):
+            table = read_part(path, lambda part: _first_lines(part, manifest))
             is_shown = pc.and_(pc.equal(table["sample"], 0), pc.not_equal(table["finish_reason"], "error"))
             candidates = pc.indices_nonzero(is_shown)
             lines += table.take(candidates.take(pc.sort_indices(table["row"].take(candidates))[:count])).to_pylist()
@@ -47,6 +47,11 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
         Example(line["row"], _shortened(prompt), _shortened(_as_text(line["answer"], folder)), line["finish_reason"])
         for line, prompt in zip(lines, prompts, strict=True)
     ]
+
+
+def _first_lines(part: Part, manifest: Manifest) -> pa.Table:
+    columns = _shown_columns(part.schema.names, manifest)
+    return next(part.tables(list(columns))).select(list(columns)).rename_columns(list(columns.values()))
 
 
 def _without_shared_lines(prompts: list[str]) -> list[str]:

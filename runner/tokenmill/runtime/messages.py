@@ -1,6 +1,7 @@
 """What the coordinator and the ranks say to each other."""
 
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -30,6 +31,11 @@ class Assignment:
     place: Place
     staging: Staging
     warmup: Warmup | None
+    sent_at: float = field(default_factory=time.time)
+
+    def received(self) -> "Assignment":
+        """With the clock of this host set against the coordinator's."""
+        return replace(self, staging=replace(self.staging, clock_lead=time.time() - self.sent_at))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from tokenmill.stats.recorder import ReplicaRecord
 from tokenmill.store.attempt import RECORD_FILE, AttemptRecord
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.scan import Contribution, PartScan
+from tokenmill.store.stale import retry_if_stale
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -68,11 +69,11 @@ def read_history(out: OutputFolder, scan: PartScan) -> list[AttemptHistory]:
 
 
 def seconds_between(start: float | None, end: float | None) -> float | None:
-    """The two may come from the clocks of different hosts, so the order is not sure."""
+    """The two may come from different hosts, whose clocks are matched only roughly, so the order is not sure."""
     return None if start is None or end is None else max(0.0, end - start)
 
 
 def _read(path: Path, kind: type[Record]) -> Record | None:
     with suppress(FileNotFoundError, ValidationError):  # a crash of the machine may have lost it
-        return kind.model_validate_json(path.read_bytes())
+        return kind.model_validate_json(retry_if_stale(path.read_bytes))
     return None

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -68,7 +67,7 @@ class ReplicaRecorder:
 
     def __init__(self, staging: Staging, replica: int, node: str, gpus: list[str], num_gpus: int | None = None) -> None:
         assert staging.rank is not None
-        now = time.time()
+        now = staging.now()
         self._staging = staging
         self._record = ReplicaRecord(
             rank=staging.rank,
@@ -93,7 +92,7 @@ class ReplicaRecorder:
             self._earlier_lives, self._latest = self._counters(), None
 
     def engine_ready(self) -> None:
-        self._record.ready_at = self._record.ready_at or time.time()
+        self._record.ready_at = self._record.ready_at or self._staging.now()
         self._save_now.set()
 
     def engine_failed(self, reason: str) -> None:
@@ -104,7 +103,7 @@ class ReplicaRecorder:
     def submitted(self, num_rows: int) -> None:
         self._record.submitted_rows += num_rows
         if self._record.first_submit_at is None:
-            self._record.first_submit_at = time.time()
+            self._record.first_submit_at = self._staging.now()
             self._save_now.set()
 
     def observe(self, stats: ExecutorStats) -> None:
@@ -138,17 +137,17 @@ class ReplicaRecorder:
             self._save_now.clear()
             is_last = self._closed
             self._take_reading(host_memory_bytes(), gpu_memory_bytes(gpus))
-            if is_last or is_asked or time.time() - saved_at >= _SAVE_SECONDS:
+            if is_last or is_asked or self._staging.now() - saved_at >= _SAVE_SECONDS:
                 with self._lock:
                     text = self._record.model_dump_json()
                 with suppress(JobFailed):  # a fence or a full disk is for the part writer to report
                     self._staging.write(path, text, durable=is_last)
-                saved_at = time.time()
+                saved_at = self._staging.now()
 
     def _take_reading(self, host_bytes: int, gpu_bytes: int | None) -> None:
         record, readings = self._record, self._record.readings
         with self._lock:
-            record.last_seen_at = time.time()
+            record.last_seen_at = self._staging.now()
             record.counters = dict(self._counters())
             reading = Reading(
                 record.last_seen_at, int(record.counters.get("generated_tokens", 0)), host_bytes, gpu_bytes

@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 import socket
+import tempfile
 import threading
 import time
 import uuid
@@ -105,7 +106,7 @@ class Claim:
                 fence(out.attempt(earlier) / STAGING)
         for abandoned in out.attempts.glob("draft-*"):
             with suppress(OSError):
-                if time.time() - abandoned.stat().st_mtime > 2 * LEASE_SECONDS:
+                if folder_time(out) - abandoned.stat().st_mtime > 2 * LEASE_SECONDS:
                     shutil.rmtree(abandoned)
 
     def release(self) -> None:
@@ -126,13 +127,27 @@ def read_owner(out: OutputFolder, attempt: int) -> Owner | None:
         return None
 
 
-def live_owner(out: OutputFolder, now: float | None = None) -> Owner | None:
+def folder_time(out: OutputFolder) -> float:
+    """Now, by the file system's clock. It dates the leases, and this host's own may be far from it."""
+    with suppress(OSError), tempfile.TemporaryFile(dir=out.attempts) as probe:
+        return os.fstat(probe.fileno()).st_mtime
+    # Who may not write here can still read the time from a lease that is being renewed.
+    newest = out.attempt(max(out.attempt_numbers(), default=0))
+    first, deadline = _renewed_at(newest), time.monotonic() + 3 * _RENEWAL_SECONDS
+    while first and abs(time.time() - first) > 3 * _RENEWAL_SECONDS and time.monotonic() < deadline:
+        time.sleep(0.1)
+        if (latest := _renewed_at(newest)) and latest != first:
+            return latest
+    return time.time()
+
+
+def live_owner(out: OutputFolder) -> Owner | None:
     """The owner of the newest attempt, unless it has ended, has died or has let its lease expire."""
     newest = max(out.attempt_numbers(), default=0)
     owner, renewed_at = read_owner(out, newest), _renewed_at(out.attempt(newest))
-    if owner is None or renewed_at is None or (now or time.time()) - renewed_at > LEASE_SECONDS:
+    if owner is None or renewed_at is None or owner.is_alive() is False:
         return None
-    return None if owner.is_alive() is False else owner
+    return owner if folder_time(out) - renewed_at <= LEASE_SECONDS else None
 
 
 def _take_next_number(out: OutputFolder, draft: Path) -> int:
@@ -153,7 +168,7 @@ def _outwait_owner(out: OutputFolder, attempt: int, draft: Path) -> None:
     announced = False
     while True:
         (draft / _LEASE).touch()
-        owner = live_owner(out, now=_renewed_at(draft))  # by the file system's clock, which all hosts share
+        owner = live_owner(out)
         if owner is None or Owner.this_process().succeeds(owner):
             return
         shows_life = owner.is_alive() or _renewed_at(out.attempt(attempt)) not in (first_renewal, None)
@@ -174,5 +189,7 @@ def _renewed_at(attempt_folder: Path) -> float | None:
         # Opening the file makes an NFS client ask the server, where `stat` would trust its cache.
         with (attempt_folder / _LEASE).open("rb") as lease:
             return os.fstat(lease.fileno()).st_mtime
-    except FileNotFoundError:
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):  # it is never replaced, only deleted
+            return None
+        raise

@@ -3,8 +3,6 @@
 import base64
 import json
 import math
-import os
-import tempfile
 from collections.abc import Callable
 from datetime import date, time
 from functools import partial as bind
@@ -18,10 +16,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.errors import InvalidJob
+from tokenmill.store.destination import Destination
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.part import PARQUET_OPTIONS
 from tokenmill.store.results import Results
-from tokenmill.store.staging import explain_write_error
 
 _BY_POSITION = (".csv", ".npy")
 _NPY_BLOCK_IDS = 1 << 22
@@ -35,36 +33,28 @@ def export_results(
     partial: bool = False,
     overwrite: bool = False,
 ) -> Results:
-    """Write `file` in the format that its name ends in. It appears whole or not at all."""
-    folder, target = OutputFolder(Path(out)), Path(file)
+    """Write `file`, a path or a URL, in the format that its name ends in. It appears whole or not at all."""
+    folder, target = OutputFolder(Path(out)), Destination(file)
     writers: dict[str, Callable[[Results, BinaryIO], None]] = {
         ".parquet": _write_parquet,
         ".jsonl": _write_jsonl,
         ".csv": _write_csv,
         ".npy": bind(_write_npy, pad_id=pad_id),
     }
-    suffix = target.suffix.lower()
+    suffix = target.suffix
     if suffix not in writers:
-        raise InvalidJob(f"cannot export to {target}: the name must end in one of {', '.join(writers)}")
-    if target.resolve().is_relative_to(folder.data.resolve()):
-        raise InvalidJob(f"cannot export to {target}: in {folder.data} it would double every row")
-    if os.path.lexists(target) and not overwrite:
-        raise InvalidJob(f"{target} exists. Choose another name, or pass --overwrite")
+        raise InvalidJob(f"cannot export to {target.shown}: the name must end in one of {', '.join(writers)}")
+    if target.local and target.local.resolve().is_relative_to(folder.data.resolve()):
+        raise InvalidJob(f"cannot export to {target.shown}: in {folder.data} it would double every row")
+    if target.exists() and not overwrite:
+        raise InvalidJob(f"{target.shown} exists. Choose another name, or pass --overwrite")
     if not -(2**31) <= pad_id < 2**31:
         raise InvalidJob(f"the pad id {pad_id} does not fit into int32")
-    results = Results(folder, partial=partial, scratch=target.parent)
+    results = Results(folder, partial=partial, scratch=target.scratch)
     if suffix in _BY_POSITION and not results.is_complete:
         raise InvalidJob(f"a {suffix} file has no row numbers, so it needs a finished job. Use .parquet or .jsonl")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tokenmill-export-", dir=target.parent) as staging:
-            with Path(staging, target.name).open("wb") as sink:
-                writers[suffix](results, sink)
-                sink.flush()
-                os.fsync(sink.fileno())
-            Path(staging, target.name).replace(target)
-    except OSError as error:
-        raise explain_write_error(error, target) from error
+    with target.writing() as sink:
+        writers[suffix](results, sink)
     return results
 
 

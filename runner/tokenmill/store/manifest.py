@@ -13,6 +13,7 @@ from tokenmill.job.spec import Job
 from tokenmill.store.fingerprint import Fingerprint, describe_changes, digest_of
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.scan import ROUTINE_CHECK_BYTES, PartScan
+from tokenmill.store.stale import retry_if_stale
 
 FORMAT_VERSION = 1
 _WAY_OUT = "Choose another output.path, or pass --overwrite to delete those results and start again"
@@ -46,7 +47,7 @@ class Manifest(BaseModel):
 
 def read_manifest(out: OutputFolder) -> Manifest:
     try:
-        content = json.loads(out.manifest.read_bytes())
+        content = json.loads(retry_if_stale(out.manifest.read_bytes))
         version = content["format_version"]
         if version == FORMAT_VERSION:
             return Manifest.model_validate(content)

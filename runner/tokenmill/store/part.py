@@ -1,11 +1,12 @@
 """A part: a Parquet file of whole rows, whose footer holds their sums and a checksum of the whole file."""
 
+import io
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from tokenmill.store.counts import ResultCounts, RunMetrics
 from tokenmill.store.rows import Rows, rows_in
 from tokenmill.store.staging import Staging, sync_folder
+from tokenmill.store.stale import retry_if_stale
 
 ROW_GROUP_BYTES = 16 << 20
 PARQUET_OPTIONS = {
@@ -26,6 +28,7 @@ _CHECKSUM_KEY = b"tokenmill.checksum"
 _CHECKSUM_MARK = b"crc32\t"  # the tab cannot occur in the footer's JSON or base64
 _BLANK_CHECKSUM = b"00000000"
 _BLOCK_BYTES = 4 << 20
+Found = TypeVar("Found")
 
 
 class DamagedPart(Exception):
@@ -46,12 +49,10 @@ class Footer(BaseModel):
 
 
 class Part:
-    """A committed part, open for reading. It stays the same even if a longer version replaces it meanwhile."""
+    """A committed part, open for reading."""
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path = path
-        self._file = file
-        self.stat = os.fstat(file.fileno())
+    def __init__(self, path: Path, file: BinaryIO, stat: os.stat_result) -> None:
+        self.path, self._file, self.stat = path, file, stat
         with _blaming_content():
             self._parquet = pq.ParquetFile(file)
             self.footer = Footer.model_validate_json((self._parquet.metadata.metadata or {})[_FOOTER_KEY])
@@ -74,8 +75,13 @@ class Part:
         _, recorded, actual = _checksums(self._file)
         if recorded != actual:
             with suppress(OSError):  # whoever may not write here cannot resume the job either
-                os.utime(self._file.fileno())
+                os.utime(self.path)
             raise DamagedPart("its checksum does not match")
+
+    def in_memory(self) -> "Part":
+        """A copy that can be read at leisure, whatever becomes of the file."""
+        self._file.seek(0)
+        return Part(self.path, io.BytesIO(self._file.read()), self.stat)
 
     def rows(self) -> Rows:
         with _blaming_content():
@@ -91,8 +97,19 @@ class Part:
 
 @contextmanager
 def open_part(path: Path) -> Iterator[Part]:
+    """For its writer. Others use `read_part`."""
     with path.open("rb") as file:
-        yield Part(path, file)
+        yield Part(path, file, os.fstat(file.fileno()))
+
+
+def read_part(path: Path, look: Callable[[Part], Found]) -> Found:
+    """What `look` finds in one version of a part that its writer may be replacing with a longer one."""
+
+    def read() -> Found:
+        with open_part(path) as part:
+            return look(part)
+
+    return retry_if_stale(read)
 
 
 class Draft:

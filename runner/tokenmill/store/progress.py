@@ -1,11 +1,12 @@
 """What a running attempt tells the outside."""
 
-import time
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from tokenmill.store.claim import folder_time
 from tokenmill.store.folder import OutputFolder
+from tokenmill.store.stale import retry_if_stale
 
 
 class ReplicaStatus(BaseModel):
@@ -33,6 +34,7 @@ def read_progress(out: OutputFolder) -> tuple[Progress, float] | None:
     """The newest attempt's last word, and its age in seconds."""
     path = progress_file(out, max(out.attempt_numbers(), default=0))
     try:
-        return Progress.model_validate_json(path.read_bytes()), max(0.0, time.time() - path.stat().st_mtime)
+        progress = Progress.model_validate_json(retry_if_stale(path.read_bytes))
+        return progress, max(0.0, folder_time(out) - retry_if_stale(path.stat).st_mtime)
     except (OSError, ValidationError):
         return None

@@ -13,7 +13,8 @@ from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
 from tokenmill.store.ordering import in_input_order
-from tokenmill.store.part import DamagedPart, open_part
+from tokenmill.store.part import DamagedPart, Part, read_part
+from tokenmill.store.stale import retry_if_stale
 
 _BATCH_BYTES = 2 << 20
 _ORDER = ("row", "sample")
@@ -44,7 +45,10 @@ class Result:
 
 
 class Results:
-    """Always in input order. Iterating takes bounded memory, and temporary disk space if the results are large."""
+    """Always in input order. Iterating takes bounded memory, and temporary disk space if the results are large.
+
+    Of a running job, they are the rows that were committed when they were opened.
+    """
 
     def __init__(self, out: OutputFolder, *, partial: bool = False, scratch: Path | None = None) -> None:
         manifest = read_manifest(out)
@@ -58,8 +62,7 @@ class Results:
                 f"{out.path} holds only {self.num_rows:,} of {manifest.num_rows:,} rows. Run the job to its end"
                 + (", or take what there is with --partial (in Python, partial=True)" if self.num_rows else "")
             )
-        with open_part(next(iter(self._scan.sound))) as first:
-            self.schema: pa.Schema = first.schema
+        self.schema: pa.Schema = read_part(next(iter(self._scan.sound)), lambda part: part.schema)
 
     @property
     def is_complete(self) -> bool:
@@ -77,7 +80,10 @@ class Results:
     @property
     def stats(self) -> dict[str, Any] | None:
         """stats.json, which is missing while the job runs."""
-        return json.loads(self._out.stats.read_bytes()) if self._out.stats.exists() else None
+        try:
+            return dict(json.loads(retry_if_stale(self._out.stats.read_bytes)))
+        except FileNotFoundError:
+            return None
 
     def __len__(self) -> int:
         return self._scan.tally.samples
@@ -110,15 +116,24 @@ class Results:
 
     def unordered(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """As the parts hold them, which is quickest and needs no disk space."""
+        names, num_lines = list(columns or self.schema.names), 0
         for path in sorted(self._scan.sound):
             try:
-                with open_part(path) as part:
-                    part.check()
-                    yield from part.tables(list(columns) if columns else None)
+                part = read_part(path, Part.in_memory)
+                part.check()
+                for table in part.tables(list(dict.fromkeys([*names, "row"]))):
+                    was_there = self._scan.committed.contains(table["row"].to_numpy())
+                    if was_there.any():
+                        num_lines += int(was_there.sum())
+                        yield (table if was_there.all() else table.filter(was_there)).select(names)
             except DamagedPart as fault:
                 raise _damaged(path, str(fault)) from None
             except FileNotFoundError:
-                raise JobFailed(f"{path} was removed while the results were being read") from None
+                break
+        if num_lines != len(self):
+            raise JobFailed(
+                f"rows were taken out of {self.path} while it was being read, as by a new run. Read it again"
+            )
 
 
 def read_results(out: str | PathLike[str], *, partial: bool = False) -> Results:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from tokenmill.errors import JobFailed
 from tokenmill.store.counts import ResultCounts, RunMetrics
 from tokenmill.store.folder import author_of
-from tokenmill.store.part import DamagedPart, Footer, Part, open_part
+from tokenmill.store.part import DamagedPart, Footer, Part, read_part
 from tokenmill.store.rows import Rows, RowSet
 
 # A week's output is too much to read at each resume. Past this, only parts that were touched since their commit are
@@ -68,15 +68,14 @@ class PartScan:
     def read(self, parts: list[Path], check_bytes: float = ROUTINE_CHECK_BYTES) -> "PartScan":
         """The newest go first, as the likeliest to have been torn by a crash."""
 
-        def look_at(path: Path) -> tuple[Part, Rows]:
+        def look_at(part: Part) -> tuple[Part, Rows]:
             nonlocal check_bytes
-            with open_part(path) as part:
-                if check_bytes > 0 or not part.looks_untouched:
-                    check_bytes -= part.stat.st_size
-                    part.check()
-                return part, part.rows()
+            if check_bytes > 0 or not part.looks_untouched:
+                part.check()
+                check_bytes -= part.stat.st_size
+            return part, part.rows()
 
-        for path, look in _ahead(look_at, parts[::-1]):
+        for path, look in _ahead(lambda path: read_part(path, look_at), parts[::-1]):
             try:
                 self._add(*look.result())
             except DamagedPart as fault:

@@ -7,6 +7,7 @@ whether it is dead, frozen or on a node that cannot be reached, and needs nothin
 import errno
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -36,6 +37,12 @@ class Staging:
     job_digest: str
     attempt: int
     rank: int | None = None
+    clock_lead: float = 0
+    """How far this host's clock is ahead of the coordinator's, in seconds."""
+
+    def now(self) -> float:
+        """By the coordinator's clock, so that the times of different hosts can be compared."""
+        return time.time() - self.clock_lead
 
     @property
     def folder(self) -> Path:

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest, read_manifest
-from tokenmill.store.part import DamagedPart, Part, open_part
+from tokenmill.store.part import DamagedPart, Part, read_part
 from tokenmill.store.scan import EVERY_BYTE, PartScan
 
 _RANGES_NAMED = 5
@@ -17,8 +17,7 @@ def verify_output(out: OutputFolder) -> tuple[PartScan, list[str]]:
     scan = manifest.scan(out.parts(), EVERY_BYTE)
     for path in scan.sound:
         try:
-            with open_part(path) as part:
-                _check_samples(part, _samples_per_row(manifest))
+            read_part(path, lambda part: _check_samples(part, _samples_per_row(manifest)))
         except DamagedPart as fault:
             scan.faults[path] = f"{fault}. Its checksum is right, so a run would keep it: delete it first"
         except FileNotFoundError:

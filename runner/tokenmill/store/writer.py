@@ -73,7 +73,7 @@ class PartWriter:
         with self._writing():
             draft = self._flush()
             self._extends_part = draft.file_bytes < self._full_bytes and draft.decoded_bytes < self._extensible_bytes
-            draft.commit(self._measures + RunMetrics(truncated_rows=self._num_truncated), time.time())
+            draft.commit(self._measures + RunMetrics(truncated_rows=self._num_truncated), self._staging.now())
         rows = np.concatenate(self._drafted_rows)
         self._draft, self._due_at, self._drafted_rows = None, None, []
         self._measures, self._num_truncated = RunMetrics(), 0

@@ -42,7 +42,7 @@ def serve(inbox: Inbox[ToReplica], tell: Callable[[ToCoordinator], None]) -> Non
     with ExitStack() as engine_stack:  # the engine closes last, while the coordinator is already summing up
         try:
             if isinstance(order := inbox.take(), Assignment):
-                place = order.place
+                order, place = order.received(), order.place
                 gpus = [gpu.identity for gpu in place.gpus]
                 recorder = ReplicaRecorder(order.staging, place.replica, place.nodes[0], gpus, place.num_gpus)
                 with closing(recorder):
