@@ -1,6 +1,7 @@
 """What every backend owes the run loop, judged against transformers.
 
 The TensorRT-LLM backends run on the stand-in. Where the real library is installed they run on that, with SmolLM2.
+vLLM has no stand-in: tests/vllm/run.sh installs it, and runs its part.
 """
 
 import collections
@@ -14,9 +15,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.models import SMOLLM
+from support import vllm
+from support.models import SMOLLM, save_tiny_model
 from support.requests import generate, inspect, open_driver, setup_for
 from support.tensorrt import RELEASE_1_2, RELEASE_1_3
+from support.vllm import shared_vllm  # noqa: F401
 from tokenmill.checkpoint.files import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
@@ -25,7 +28,7 @@ from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
 from tokenmill.job.engine import Engine
 
 REAL = find_installation()
-MARGIN = 0.3 if REAL else 2e-3  # in log-probability: bfloat16's rounding, or float32's
+MARGIN = 0.3 if REAL else 0.05 if vllm.ON_GPU else 2e-3  # in log-probability: as bfloat16, float16 or float32 rounds
 PROMPTS = [np.random.default_rng(length).integers(3, 380, length).tolist() for length in (1, 5, 17, 33, 70)]
 BUILD_ENGINE = """
 import sys
@@ -48,6 +51,8 @@ class Backend:
         settings = {"backend": self.name, "tokenizer": str(self.checkpoint), "max_sequence_tokens": 256}
         if self.name == "builtin":
             settings |= {"device": "cpu"}
+        if self.name == "vllm":
+            settings |= vllm.SETTINGS
         return setup_for(self.model, sampling, **settings | engine)
 
     def generate(self, prompts, sampling=(), *, options=None, **engine):
@@ -62,7 +67,9 @@ class Backend:
 
 
 @pytest.fixture(scope="module")
-def checkpoint(request):
+def checkpoint(request, tmp_path_factory):
+    if vllm.IS_INSTALLED:
+        return save_tiny_model(tmp_path_factory.mktemp("for-vllm"), head_dim=vllm.HEAD_DIM)
     return locate_model(Engine(model=SMOLLM)).folder if REAL else request.getfixturevalue("tiny_model")
 
 
@@ -78,8 +85,14 @@ def engine_folder(request, checkpoint, tmp_path_factory):
     return folder / "engine"
 
 
-@pytest.fixture(params=["builtin", "tensorrt", *(["trtllm"] if REAL else ["trtllm-1.2", "trtllm-1.3"])])
+TENSORRT = ["tensorrt", *(["trtllm"] if REAL else ["trtllm-1.2", "trtllm-1.3"])]
+
+
+@pytest.fixture(params=["builtin", *([pytest.param("vllm", marks=vllm.MARKS)] if vllm.IS_INSTALLED else TENSORRT)])
 def backend(request, checkpoint, standin):
+    if request.param == "vllm":
+        request.getfixturevalue("shared_vllm")
+        return Backend("vllm", checkpoint, checkpoint, has_cpp_decoder=False)
     name, _, release = request.param.partition("-")
     if name != "builtin" and not REAL:
         standin(RELEASE_1_3 if release == "1.3" else RELEASE_1_2)
@@ -241,7 +254,7 @@ def test_a_sample_depends_on_its_seed_row_and_number_alone(backend):
 
 
 def test_a_rows_samples_come_together_even_when_they_outnumber_the_batch(backend):
-    with open_driver(backend.setup({"temperature": 1, "n": 9, "max_tokens": 4}, max_batch_size=4)) as driver:
+    with open_driver(backend.setup({"temperature": 1, "n": 9, "max_tokens": 4}, max_batch_size=2)) as driver:
         driver.submit(PROMPTS[:3])
         batches = [batch for batch in driver.batches(3) if len(batch)]
     assert sum(map(len, batches)) == 27
@@ -287,7 +300,8 @@ def test_penalties_come_before_the_temperature(backend):
     """At a temperature near 0, a penalty that came after it would be too small to matter."""
     sampling = {"presence_penalty": -2.0, "ignore_eos": True, "max_tokens": 20}
     (greedy,) = backend.generate(PROMPTS[2:3], sampling)
-    (cold,) = backend.generate(PROMPTS[2:3], sampling | {"temperature": 1e-4})
+    coldest = 0.01 if backend.name == "vllm" else 1e-4
+    (cold,) = backend.generate(PROMPTS[2:3], sampling | {"temperature": coldest})
     assert cold["output_ids"] == greedy["output_ids"] != backend.greedy(PROMPTS[2], 20)
 
 
@@ -315,7 +329,7 @@ def test_an_answer_with_logprobs_can_be_empty(backend):
 
 def test_logprobs_under_a_penalty_are_raw_or_refused(backend, logits):
     sampling = {"logprobs": True, "repetition_penalty": 1.5, "ignore_eos": True}
-    if backend.name != "builtin":
+    if backend.name not in ("builtin", "vllm"):
         return backend.assert_refuses(sampling, "repetition_penalty")
     (line,) = backend.generate(PROMPTS[4:], sampling)
     expected = chosen(log_softmax(logits(PROMPTS[4], line["output_ids"])), line["output_ids"])
@@ -325,7 +339,7 @@ def test_logprobs_under_a_penalty_are_raw_or_refused(backend, logits):
 @pytest.mark.parametrize("is_tempered", [False, True])
 def test_logprobs_at_a_temperature_are_as_asked_or_refused(backend, logits, is_tempered):
     sampling = {"temperature": 0.5, "logprobs": True, "tempered_logprobs": is_tempered, "ignore_eos": True}
-    if backend.name != "builtin" and is_tempered != backend.has_cpp_decoder:
+    if backend.name not in ("builtin", "vllm") and is_tempered != backend.has_cpp_decoder:
         return backend.assert_refuses(sampling, "tempered_logprobs" if is_tempered else "logprobs")
     (line,) = backend.generate(PROMPTS[1:2], sampling)
     expected = log_softmax(logits(PROMPTS[1], line["output_ids"]) / (0.5 if is_tempered else 1))
@@ -362,7 +376,7 @@ def test_beams_are_those_of_transformers(backend, model, logits, length_penalty)
     import torch
 
     sampling = {"beam_width": 4, "n": 3, "length_penalty": length_penalty, "keep_stop": True}
-    if backend.name == "trtllm" and backend.has_cpp_decoder:
+    if backend.name == "vllm" or (backend.name == "trtllm" and backend.has_cpp_decoder):
         return backend.assert_refuses(sampling, "beam_width")
     prompt = PROMPTS[2]
     eos = backend.generate([prompt], {"beam_width": 4, "ignore_eos": True})[0]["output_ids"][3]
@@ -380,7 +394,7 @@ def test_beams_are_those_of_transformers(backend, model, logits, length_penalty)
 
 def test_each_beam_has_its_own_logprobs(backend, logits):
     sampling = {"beam_width": 4, "logprobs": True, "ignore_eos": True, "max_tokens": 20}
-    if backend.name == "trtllm" and backend.has_cpp_decoder:
+    if backend.name == "vllm" or (backend.name == "trtllm" and backend.has_cpp_decoder):
         return backend.assert_refuses(sampling, "beam_width")
     for line in backend.generate(PROMPTS[2:3], sampling):
         expected = chosen(log_softmax(logits(PROMPTS[2], line["output_ids"])), line["output_ids"])

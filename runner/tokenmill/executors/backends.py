@@ -4,12 +4,18 @@ import importlib
 from typing import cast
 
 from tokenmill.errors import InvalidJob
+from tokenmill.executors import vllm
 from tokenmill.executors.custom import CustomBackend
 from tokenmill.executors.protocol import Backend, Setup
 from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
 from tokenmill.executors.unsupported import refuse_other_backends_settings
 
-BACKENDS = {"builtin": "builtin", "tensorrt": "tensorrt_llm.engine_api", "trtllm": "tensorrt_llm.llm_api"}
+BACKENDS = {
+    "builtin": "builtin",
+    "tensorrt": "tensorrt_llm.engine_api",
+    "trtllm": "tensorrt_llm.llm_api",
+    "vllm": "vllm",
+}
 """Each backend's package, under `tokenmill.executors`."""
 
 
@@ -20,13 +26,18 @@ def choose_backend(setup: Setup) -> tuple[str, str]:
     if setup.model.is_tensorrt:
         return "tensorrt", "the model is a TensorRT engine folder"
     if setup.gpu_capability is None:
-        return "builtin", "the model is a checkpoint and runs on the CPU"
-    if find_installation() is None:
-        return "builtin", "the model is a checkpoint and TensorRT-LLM is not installed"
-    if (refusal := _refusal(setup, "trtllm")) and not _refusal(setup, "builtin"):
-        keys = ", ".join(line.partition(":")[0] for line in refusal.splitlines())
-        return "builtin", f"trtllm cannot honour {keys}"
-    return "trtllm", "the model is a checkpoint, and TensorRT-LLM and a GPU are present"
+        candidates, reason = ["builtin"], "the model is a checkpoint and runs on the CPU"
+    elif find_installation() is None:
+        candidates, reason = ["builtin"], "the model is a checkpoint and TensorRT-LLM is not installed"
+    else:
+        candidates, reason = ["trtllm", "builtin"], "the model is a checkpoint, and TensorRT-LLM and a GPU are present"
+    first, *others = candidates + ["vllm"] * vllm.is_installed()
+    if others and (refusal := _refusal(setup, first)):
+        for other in others:
+            if not _refusal(setup, other):
+                keys = ", ".join(line.partition(":")[0] for line in refusal.splitlines())
+                return other, f"{first} cannot honour {keys}"
+    return first, reason
 
 
 def get_backend(name: str) -> Backend:

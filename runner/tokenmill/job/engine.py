@@ -74,8 +74,10 @@ class Engine(Section):
     """A hub id or folder with the tokenizer and the EOS ids, where the model has none of its own."""
     eos_ids: Annotated[OneOrMore[TokenId] | None, Effect.RESOLVED] = None
     """The ids that end an answer, in place of the model's."""
-    backend: Annotated[str, Effect.RESOLVED] = Field("auto", pattern=r"^(auto|builtin|tensorrt|trtllm|[\w.]+:\w+)$")
-    """`auto`, `builtin`, `tensorrt`, `trtllm`, or `module:Class` for an executor of your own."""
+    backend: Annotated[str, Effect.RESOLVED] = Field(
+        "auto", pattern=r"^(auto|builtin|tensorrt|trtllm|vllm|[\w.]+:\w+)$"
+    )
+    """`auto`, `builtin`, `tensorrt`, `trtllm`, `vllm`, or `module:Class` for an executor of your own."""
     device: Annotated[Literal["auto", "cuda", "cpu"], Effect.NONE] = "auto"
     """`auto` takes GPUs where there are any."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Effect.RESOLVED] = "auto"
@@ -84,15 +86,15 @@ class Engine(Section):
     """`fp8` quantises weights at load and activations as they pass. `auto` follows the checkpoint."""
     kv_dtype: Literal["auto", "fp8"] = "auto"
     """`fp8` halves the KV cache. `auto` follows the checkpoint."""
-    weights: Annotated[Literal["checkpoint", "random"], Only("builtin", "trtllm")] = "checkpoint"
+    weights: Annotated[Literal["checkpoint", "random"], Only("builtin", "trtllm", "vllm")] = "checkpoint"
     """`random` builds the model from its config alone, for timing. The output is marked as such."""
     trust_remote_code: Annotated[bool, Effect.NONE] = False
     """Run Python code that comes with the model."""
     tensor_parallel: Annotated[PositiveInt, Effect.NONE] = 1
     """GPUs that share each layer. A TensorRT engine folder states its own."""
-    pipeline_parallel: Annotated[PositiveInt, Effect.NONE, Only("tensorrt", "trtllm")] = 1
+    pipeline_parallel: Annotated[PositiveInt, Effect.NONE, Only("tensorrt", "trtllm", "vllm")] = 1
     """Pipeline stages."""
-    expert_parallel: Annotated[PositiveInt, Effect.NONE, Only("trtllm")] = 1
+    expert_parallel: Annotated[PositiveInt, Effect.NONE, Only("trtllm", "vllm")] = 1
     """Of the `tensor_parallel` GPUs, how many divide the experts."""
     mode: Annotated[Literal["auto", "orchestrator", "leader"], Effect.NONE] = "auto"
     """How a TensorRT engine's workers start. `auto` is orchestrator for a sharded engine within a node."""
@@ -127,8 +129,8 @@ class Engine(Section):
     """Settings for an Eagle engine."""
     lookahead: Annotated[Lookahead | None, Effect.NONE, Only("tensorrt")] = None
     """Settings for a Lookahead engine."""
-    options: Annotated[dict[str, Any], Effect.RESOLVED, Only("trtllm")] = Field(default_factory=dict)
-    """Further arguments for `tensorrt_llm.LLM`, or for an executor of your own."""
+    options: Annotated[dict[str, Any], Effect.RESOLVED, Only("trtllm", "vllm")] = Field(default_factory=dict)
+    """Further arguments for `tensorrt_llm.LLM` or `vllm.LLM`, or for an executor of your own."""
     load_seconds: Annotated[PositiveFloat, Effect.NONE] = 1800
     """An engine that has not loaded by then is given up."""
     stall_seconds: Annotated[PositiveFloat, Effect.NONE] = 300
