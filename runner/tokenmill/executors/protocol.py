@@ -37,11 +37,11 @@ class Limits:
     max_batch_size: int
     """The most sequences that generate at once."""
     cache_tokens: int = sys.maxsize
-    """What the KV cache holds, if that is less than the context. It bounds the prompt but not `max_tokens`: an answer
-    that outgrows the cache is an error, never a short answer."""
+    """What the KV cache holds, where that is known. It bounds the prompt but not `max_tokens`: an answer that outgrows
+    the cache is an error, never a short answer."""
 
     def with_cache(self, tokens: int) -> "Limits":
-        return replace(self, cache_tokens=tokens) if tokens < self.max_sequence_tokens else self
+        return replace(self, cache_tokens=tokens)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
-"""One replica: prepares the chunks that it is given, has its engine run them, and commits the results."""
+"""One replica: asks for chunks, puts them through its pipeline and its engine, and commits the results."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -8,9 +7,6 @@ from contextlib import ExitStack, closing
 import pyarrow as pa
 
 from tokenmill.engine_process.inbox import Inbox
-from tokenmill.executors.protocol import Limits
-from tokenmill.rows.finish import Finisher
-from tokenmill.rows.prepare import Prepared, Preparer
 from tokenmill.runtime.dispatch import Demand
 from tokenmill.runtime.messages import (
     Assignment,
@@ -25,6 +21,7 @@ from tokenmill.runtime.messages import (
     ToReplica,
 )
 from tokenmill.runtime.outcome import as_failure
+from tokenmill.runtime.replica.pipeline import Pipeline, PromptPipeline
 from tokenmill.runtime.replica.restarting_engine import RestartingEngine
 from tokenmill.stats.recorder import ReplicaRecorder
 from tokenmill.store.writer import PartWriter
@@ -48,7 +45,9 @@ def serve(inbox: Inbox[ToReplica], tell: Callable[[ToCoordinator], None]) -> Non
                 with closing(recorder):
                     engine = RestartingEngine(order, recorder, inbox.wake, warn=lambda text: tell(Notice(text)))
                     engine_stack.callback(engine.close, CLOSE_SECONDS)
-                    Replica(order, engine, inbox, tell).run()
+                    pipeline = PromptPipeline(order.job, order.layout, order, engine)
+                    engine_stack.callback(pipeline.close)
+                    Replica(order, engine, pipeline, inbox, tell).run()
         except Exception as error:
             failure = as_failure(error)
         tell(Stopped(failure))
@@ -59,18 +58,14 @@ class Replica:
         self,
         assignment: Assignment,
         engine: RestartingEngine,
+        pipeline: Pipeline,
         inbox: Inbox[ToReplica],
         tell: Callable[[ToCoordinator], None],
     ) -> None:
-        self._assignment, self._engine, self._inbox, self._tell = assignment, engine, inbox, tell
+        self._engine, self._pipeline, self._inbox, self._tell = engine, pipeline, inbox, tell
         job = assignment.job
-        self._limits = assignment.blueprint.limits
-        self._preparer = Preparer(job, assignment.layout, assignment.setup.model, self._limits)
-        self._finisher = Finisher(job, assignment.layout, assignment.setup.model)
-        self._writer = PartWriter(assignment.staging, self._finisher.schema, job.output)
+        self._writer = PartWriter(assignment.staging, pipeline.schema, job.output)
         self._demand = Demand()
-        self._prepared: list[Prepared] = []
-        """Chunks that wait for the engine to state its real limits."""
         self._cost_of_held: dict[int, float] = {}
         self._sequences_per_row: float = job.sampling.num_samples
         self._has_been_ready = self._is_spent = self._is_stopping = False
@@ -99,62 +94,40 @@ class Replica:
             self._num_chunks += 1
             self._demand.reserve, self._sequences_per_row = order.reserve, order.num_sequences / len(order.table)
             self._cost_of_held.update(zip(order.table["row"].to_numpy().tolist(), order.cost.tolist(), strict=True))
-            self._prepared.append(self._preparer.prepare(order.table))
+            self._pipeline.add(order.table)
         self._is_spent = isinstance(order, NoMoreRows)
         self._is_stopping |= isinstance(order, Stop)
 
     def _feed_engine(self) -> None:
-        if self._engine.limits is None or self._is_stopping:
+        if self._is_stopping:
             return
-        self._has_been_ready = True
-        self._demand.note_started(time.monotonic())
-        self._keep_within(self._engine.limits)
-        while self._prepared:
-            prepared = self._prepared.pop(0)
-            self._engine.add(prepared.requests)
-            self._engine.submit_what_is_due()
-            self._finisher.hold(prepared)
-            self._write([prepared.errors])
-        self._engine.submit_what_is_due()
+        if self._engine.limits:
+            self._has_been_ready = True
+            self._demand.note_started(time.monotonic())
+        self._release(self._pipeline.feed())  # the coordinator's next scan finds them missing
 
-    def _keep_within(self, loaded: Limits) -> None:
-        """Prepare again if the engine turns out to hold less than its blueprint, or than in its last life."""
-        lowest = Limits(*map(min, dataclasses.astuple(self._limits), dataclasses.astuple(loaded)))
-        is_tighter = dataclasses.replace(lowest, max_batch_size=self._limits.max_batch_size) != self._limits
-        self._limits = lowest
-        if is_tighter:
-            assignment = self._assignment
-            self._preparer = Preparer(assignment.job, assignment.layout, assignment.setup.model, lowest)
-            self._prepared = [self._preparer.prepare(prepared.chunk) for prepared in self._prepared]
-            let_go = self._engine.forget_all()  # the coordinator's next scan finds them missing
-            self._finisher.forget(let_go)
-            self._release(let_go)
-
-    def _write(self, batches: list[pa.RecordBatch]) -> None:
-        for completions in pa.Table.from_batches(batches).combine_chunks().to_batches() if batches else ():
-            for finished in self._finisher.finish(completions):
-                results = finished.results
-                is_first = results["sample"].to_numpy() == 0
-                rows = results["row"].to_numpy()[is_first].tolist()
-                self._finished_rows += len(rows)
-                self._error_rows += len(results["error_code"].filter(is_first).drop_null())
-                self._demand.note_finished(len(results), self._release(rows), time.monotonic())
-                self._committed_rows += len(self._writer.add(results, finished.completions, finished.num_truncated))
-                self._report()
+    def _write(self, completions: list[pa.RecordBatch]) -> None:
+        for finished in self._pipeline.finish(completions):
+            results = finished.results
+            is_first = results["sample"].to_numpy() == 0
+            rows = results["row"].to_numpy()[is_first].tolist()
+            self._finished_rows += len(rows)
+            self._error_rows += len(results["error_code"].filter(is_first).drop_null())
+            self._demand.note_finished(len(results), self._release(rows), time.monotonic())
+            self._committed_rows += len(self._writer.add(results, finished.completions, finished.num_truncated))
+            self._report()
 
     def _release(self, rows: list[int]) -> float:
         """Returns their cost."""
         return sum(map(self._cost_of_held.pop, rows))
 
     def _wanted_sequences(self) -> int:
-        held_bytes = self._finisher.held_bytes + sum(prepared.chunk.nbytes for prepared in self._prepared)
-        if self._is_stopping or self._engine.is_doubtful or held_bytes > MAX_HELD_BYTES:
+        if self._is_stopping or self._engine.is_doubtful or self._pipeline.held_bytes > MAX_HELD_BYTES:
             return 0
-        waiting = self._engine.waiting_sequences(self._sequences_per_row)
-        waiting += sum(len(prepared.chunk) for prepared in self._prepared) * self._sequences_per_row
+        waiting = self._pipeline.waiting_sequences(self._sequences_per_row)
         if not self._has_been_ready:  # an empty executor takes the first chunk in one gulp
             waiting /= 2
-        return self._demand.wanted_sequences(waiting, self._limits.max_batch_size, self._sequences_per_row)
+        return self._demand.wanted_sequences(waiting, self._pipeline.max_batch_size, self._sequences_per_row)
 
     def _report(self, *, force: bool = False) -> None:
         """At once if there is something for the coordinator to act on, and otherwise now and then."""
