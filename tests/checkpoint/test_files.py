@@ -79,7 +79,8 @@ def test_the_hub_is_asked_once_and_only_for_what_is_needed(empty_cache, monkeypa
 
 
 def test_a_download_that_an_outage_cut_short_is_never_taken_for_whole(hub, folder):
-    hub.push("owner/model", {file.name: file.read_bytes() for file in folder.iterdir()})
+    files = {file.name: file.read_bytes() for file in folder.iterdir()} | {"additional_chat_templates/a.jinja": b"a"}
+    hub.push("owner/model", files | {"onnx/config.json": b"{}"})
     hub.failing = "generation_config.json"
     with pytest.raises(JobFailed, match="owner/model"):
         locate("owner/model")
@@ -88,6 +89,6 @@ def test_a_download_that_an_outage_cut_short_is_never_taken_for_whole(hub, folde
         locate("owner/model")
     hub.failing = None
     model = locate("owner/model")
-    assert {file.name for file in model.folder.iterdir()} == {file.name for file in folder.iterdir()}
+    assert {str(file.relative_to(model.folder)) for file in model.folder.rglob("*.*")} == files.keys()
     hub.failing = "/"
     assert locate("owner/model") == model

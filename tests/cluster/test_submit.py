@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from support.hub import hub  # noqa: F401
 from support.jobs import TOKENMILL, assert_echoed, environment, read_stats, tokenmill, write_job
 from support.models import SMOLLM
 from support.slurm import slurm, unavailable  # noqa: F401
 from tokenmill.errors import InvalidJob
+from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.launch.slurm.script import batch_script
 from tokenmill.launch.slurm.submit import prepare_submission
@@ -104,6 +106,16 @@ def test_a_hub_model_is_pinned_and_read_from_the_cache(tmp_path):
     submission = prepare_submission(load_job(write_job(tmp_path, engine={"model": SMOLLM})), dry_run=True)
     assert len(submission.job.engine.revision) == 40
     assert "export HF_HUB_OFFLINE=1" in batch_script(submission)
+
+
+def test_a_dataset_on_the_hub_is_fetched_for_nodes_that_are_offline(hub, tmp_path):
+    job = write_job(tmp_path, 7, input={"path": "hf://datasets/owner/set/data/train-*"})
+    rows = (tmp_path / "prompts.parquet").read_bytes()
+    hub.push("datasets/owner/set", {f"data/{name}.parquet": rows for name in ("train-0", "train-[1]", "test-0")})
+    submission = prepare_submission(load_job(job), dry_run=False)
+    hub.failing = "/"
+    assert open_dataset(submission.job).num_rows == 14 and not list(tmp_path.rglob("test-0.parquet"))
+    assert tmp_path / "hub" in submission.folders_read and submission.environment["HF_HUB_OFFLINE"] == "1"
 
 
 @pytest.mark.parametrize("profile", sorted((ROOT / "configs/clusters").glob("*.yaml")), ids=lambda path: path.stem)

@@ -16,7 +16,8 @@ _PATTERNS = {
     "weights": ["*.safetensors", "*.engine"],
     "code": ["*.py"],
 }
-_OTHER_COPIES = ["*/*", "consolidated*"]
+# Of what lies in subfolders, only a tokenizer's additional_chat_templates/*.jinja is wanted.
+_OTHER_COPIES = ["consolidated*", *(f"*/{each}" for kind in _PATTERNS.values() for each in kind if each != "*.jinja")]
 
 
 def fetch(setting: str, repository: str, revision: str | None, *, weights: bool, code: bool) -> Path:

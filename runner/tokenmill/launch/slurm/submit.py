@@ -7,14 +7,16 @@ import time
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub import constants
 
 from tokenmill.checkpoint.files import ModelFiles, locate_model
 from tokenmill.cluster.mpi import find_mpi
 from tokenmill.cluster.placement import NoRoom
 from tokenmill.cluster.slurm import ACTIVE_STATES, job_state, queue_script
 from tokenmill.errors import InvalidJob
+from tokenmill.inputs import hub
 from tokenmill.inputs.dataset import open_dataset
+from tokenmill.inputs.files import find_files
 from tokenmill.job.io import is_url
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
@@ -40,6 +42,7 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
             log.warning("slurm.%s: there is no %s here, and the job will fail unless the nodes have it", name, path)
     is_ready = _input_is_ready(job, model)  # before the weights, which may take an hour to fetch
     if not dry_run and is_ready:
+        job = _with_input_from_the_cache(job)
         checked = preflight(job, RunOptions(overwrite=overwrite), resolved.hosts)
         check_output(job, checked.fingerprint, checked.dataset.num_rows, overwrite=overwrite)
     elif not dry_run:
@@ -47,13 +50,14 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
 
     if model.hub_commit:
         job = job.model_copy(update={"engine": job.engine.model_copy(update={"revision": model.hub_commit})})
+    folders_read = _folders_read(job, model)
     return Submission(
         job=job,
         name=f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}",
         allocation=allocation,
         mpi_plugin=job.slurm.mpi or ("pmix" if job.slurm.container else find_mpi().srun_plugin),
-        folders_read=[*_input_folders(job), *_model_folders(model)],
-        environment=_hub_settings(model),
+        folders_read=folders_read,
+        environment=_hub_settings(job, folders_read),
         first_options=["--overwrite"] * overwrite + ["--retry-errors"] * retry_errors,
     )
 
@@ -114,6 +118,18 @@ def _input_is_ready(job: Job, model: ModelFiles) -> bool:
     return True
 
 
+def _with_input_from_the_cache(job: Job) -> Job:
+    """Fetches the datasets that it names on the hub, which the nodes may not be able to reach."""
+
+    def with_paths(*paths: str) -> Job:
+        return job.model_copy(update={"input": job.input.model_copy(update={"path": paths})})
+
+    def fetched(url: str) -> str:
+        return hub.download(url, [file.path for file in find_files(with_paths(url))])
+
+    return with_paths(*(fetched(path) if hub.is_dataset(path) else path for path in job.input.path))
+
+
 def _input_folders(job: Job) -> list[Path]:
     """For a glob, or a path that is not there yet, the nearest folder that is."""
     paths = [Path(path.removeprefix("file://")) for path in job.input.path if not is_url(path.removeprefix("file://"))]
@@ -121,13 +137,20 @@ def _input_folders(job: Job) -> list[Path]:
     return [*folders, *(folder.resolve() for folder in folders)]
 
 
-def _model_folders(model: ModelFiles) -> list[Path]:
+def _folders_read(job: Job, model: ModelFiles) -> list[Path]:
     """A snapshot in the hub's cache is made of links to files elsewhere in it."""
-    folders = filter(None, (model.folder, model.tokenizer_folder))
-    return [Path(HF_HUB_CACHE) if folder.is_relative_to(HF_HUB_CACHE) else folder for folder in folders]
+    folders = [*_input_folders(job), *filter(None, (model.folder, model.tokenizer_folder))]
+    return [next((root for root in _cache_paths() if folder.is_relative_to(root)), folder) for folder in folders]
 
 
-def _hub_settings(model: ModelFiles) -> dict[str, str]:
-    """The nodes read what was fetched here, and need no network."""
-    uses_hub = Path(HF_HUB_CACHE) in _model_folders(model)
-    return {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"} if uses_hub else {}
+def _hub_settings(job: Job, folders_read: list[Path]) -> dict[str, str]:
+    """The nodes read what was fetched here and need no network, unless some input is still on the hub."""
+    if set(folders_read).isdisjoint(_cache_paths()):
+        return {}
+    needs_hub = any(path.startswith("hf://") for path in job.input.path)
+    return {"HF_HUB_CACHE": constants.HF_HUB_CACHE} | ({} if needs_hub else {"HF_HUB_OFFLINE": "1"})
+
+
+def _cache_paths() -> tuple[Path, Path]:
+    """The hub's library gives paths in its cache both as it is named and with links resolved."""
+    return Path(constants.HF_HUB_CACHE), Path(constants.HF_HUB_CACHE).resolve()
