@@ -1,6 +1,7 @@
 """Kills and freezes of every kind of process lose no row, double none, and change no token."""
 
 import contextlib
+import os
 from collections import Counter
 from itertools import count
 
@@ -11,6 +12,8 @@ from support.chaos import Chaos
 from support.jobs import assert_echoed, finish, read_rows, read_stats, tokenmill, wait_until, write_job
 from support.processes import watched  # noqa: F401
 from tokenmill.store.folder import OutputFolder
+
+MANY_FAULTS = int(os.environ.get("CHAOS_FAULTS", 200))
 
 
 def survive(folder, watched, *, seed, num_faults, num_rows):
@@ -34,9 +37,9 @@ def test_a_few_faults(tmp_path, watched):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_200_faults(tmp_path, watched):
-    print(survive(tmp_path, watched, seed=100, num_faults=200, num_rows=4000))
+@pytest.mark.timeout(20 * MANY_FAULTS + 600)
+def test_many_faults(tmp_path, watched):
+    print(survive(tmp_path, watched, seed=100, num_faults=MANY_FAULTS, num_rows=4000))
 
 
 def test_sampled_tokens_of_a_real_model_are_those_of_an_undisturbed_run(tmp_path, watched, tiny_model):

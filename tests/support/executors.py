@@ -26,6 +26,8 @@ class Options:
 
     rows_per_step: int = 2048
     step_seconds: float = 0
+    hurry_flag: str | None = None
+    """Once this file exists, steps take no time. So a job lasts just as long as its test needs it to."""
     load_seconds: float = 0
     hoards_until_rows: int = 0
     """Until it has been given this many rows, it starts a step only if the rows for the next are waiting too."""
@@ -168,7 +170,8 @@ class Echo:
                 self._waiting.appendleft(batch[room:])
             room -= len(batches[-1])
         self._running = pa.Table.from_batches(batches).combine_chunks().to_batches()[0]
-        self._step_ends = time.monotonic() + self._options.step_seconds
+        is_hurried = self._options.hurry_flag and os.path.exists(self._options.hurry_flag)
+        self._step_ends = time.monotonic() + (0 if is_hurried else self._options.step_seconds)
         if self._options.folder:
             step = {"rows": self._running["row"].to_pylist(), "gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}
             with Path(self._options.folder, f"trace-{os.getpid()}").open("a") as trace:
