@@ -128,7 +128,7 @@ def test_a_terminal_gets_a_bar_also_from_behind_a_launcher(tmp_path, request, la
     with open(screen, "rb", buffering=0) as file, pytest.raises(OSError):  # how a terminal's output ends
         while True:
             shown += file.read(4096)
-    assert re.search(r"\r\x1b\[K█+░+ \d+%  \d+/60 rows  [\d.,]+ tokens/s  ETA \d", shown.decode())
+    assert re.search(r"\r\x1b\[K█+░+ \d+%  \d+/60 rows  [\d.,]+ tokens/s  ETA (up to )?\d", shown.decode())
     assert shown.endswith(b"\r\x1b[K")
 
 

@@ -64,11 +64,13 @@ class Display(logging.Handler):
 
 def describe(progress: Progress, total_rows: int) -> str:
     starting = sum(replica.state in ("loading", "restarting") for replica in progress.replicas)
+    prefill = progress.prompt_tokens_per_second and f"{number(progress.prompt_tokens_per_second)} prompt tokens/s"
+    eta = "ETA" if any(replica.rows for replica in progress.replicas) else "ETA up to"
     facts = (
         f"{100 * progress.rows // total_rows}%",
         f"{progress.rows:,}/{total_rows:,} rows",
-        progress.output_tokens_per_second and f"{number(progress.output_tokens_per_second)} tokens/s",
-        progress.eta_seconds and f"ETA {duration(max(1, round(progress.eta_seconds)))}",
+        f"{number(progress.output_tokens_per_second)} tokens/s" if progress.output_tokens_per_second else prefill,
+        progress.eta_seconds and f"{eta} {duration(max(1, round(progress.eta_seconds)))}",
         progress.error_rows and counted(progress.error_rows, "error"),
         starting and f"loading {counted(starting, 'engine')}",
     )
@@ -76,7 +78,7 @@ def describe(progress: Progress, total_rows: int) -> str:
 
 
 def _bar(progress: Progress, total_rows: int, columns: int) -> str:
-    cells = max(_FEWEST_CELLS, min(_MOST_CELLS, columns - 64))
+    cells = max(_FEWEST_CELLS, min(_MOST_CELLS, columns - 72))
     filled = cells * progress.rows // total_rows
     full, empty = "█░" if sys.stderr.encoding.lower().startswith("utf") else "#-"
     return f"{full * filled}{empty * (cells - filled)} {describe(progress, total_rows)}"[: columns - 1]

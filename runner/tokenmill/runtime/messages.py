@@ -1,7 +1,8 @@
 """What the coordinator and the ranks say to each other."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
+from operator import add
 from typing import Literal
 
 import numpy as np
@@ -60,6 +61,18 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Budget:
+    """The most work that some rows can take."""
+
+    rows: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+    def __add__(self, other: "Budget") -> "Budget":
+        return Budget(*map(add, astuple(self), astuple(other)))
+
+
+@dataclass(frozen=True)
 class Report:
     """From the replica's own thread, so that a replica that is stuck falls silent."""
 
@@ -74,6 +87,9 @@ class Report:
     committed_rows: int = 0
     error_rows: int = 0
     generated_tokens: int = 0
+    prefill_tokens: int = 0
+    budget: Budget = field(default_factory=Budget)
+    finish_reasons: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

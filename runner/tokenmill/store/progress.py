@@ -22,6 +22,7 @@ class Progress(BaseModel):
     """Of the whole job, earlier attempts included."""
     error_rows: int
     output_tokens_per_second: float | None = None
+    prompt_tokens_per_second: float | None = None
     eta_seconds: float | None = None
     replicas: list[ReplicaStatus] = []
 

@@ -30,7 +30,8 @@ class Pipeline(Protocol):
     def waiting_sequences(self, sequences_per_row: float) -> float:
         """Those that have yet to start."""
 
-    def add(self, chunk: pa.Table) -> object: ...
+    def add(self, chunk: pa.Table) -> Prepared | None:
+        """Returns the rows' requests, if they are known beforehand."""
 
     def feed(self) -> list[int]:
         """Give the engine what is due. Returns the rows that it can no longer take as they were prepared."""

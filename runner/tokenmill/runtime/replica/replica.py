@@ -1,15 +1,19 @@
 """One replica: asks for chunks, puts them through its pipeline and its engine, and commits the results."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.engine_process.inbox import Inbox
+from tokenmill.rows.prepare import Prepared
 from tokenmill.runtime.dispatch import Demand
 from tokenmill.runtime.messages import (
     Assignment,
+    Budget,
     Chunk,
     NoMoreRows,
     Notice,
@@ -70,6 +74,7 @@ class Replica:
         self._sequences_per_row: float = job.sampling.num_samples
         self._has_been_ready = self._is_spent = self._is_stopping = False
         self._num_chunks = self._finished_rows = self._committed_rows = self._error_rows = 0
+        self._budget, self._finish_reasons = Budget(), Counter[str]()
         self._reported: tuple[object, ...] = ()
         self._reported_at = 0.0
 
@@ -94,7 +99,8 @@ class Replica:
             self._num_chunks += 1
             self._demand.reserve, self._sequences_per_row = order.reserve, order.num_sequences / len(order.table)
             self._cost_of_held.update(zip(order.table["row"].to_numpy().tolist(), order.cost.tolist(), strict=True))
-            self._pipeline.add(order.table)
+            if prepared := self._pipeline.add(order.table):
+                self._budget += _budget_of(prepared)
         self._is_spent = isinstance(order, NoMoreRows)
         self._is_stopping |= isinstance(order, Stop)
 
@@ -112,6 +118,7 @@ class Replica:
             is_first = results["sample"].to_numpy() == 0
             rows = results["row"].to_numpy()[is_first].tolist()
             self._finished_rows += len(rows)
+            self._finish_reasons.update(results["finish_reason"].to_pylist())
             self._error_rows += len(results["error_code"].filter(is_first).drop_null())
             self._demand.note_finished(len(results), self._release(rows), time.monotonic())
             self._committed_rows += len(self._writer.add(results, finished.completions, finished.num_truncated))
@@ -152,5 +159,14 @@ class Replica:
                 committed_rows=self._committed_rows,
                 error_rows=self._error_rows,
                 generated_tokens=self._engine.generated_tokens,
+                budget=self._budget,
+                finish_reasons=dict(self._finish_reasons),
             )
             self._tell(report)
+
+
+def _budget_of(prepared: Prepared) -> Budget:
+    requests, facts = prepared.requests, prepared.facts
+    num_samples = facts["num_samples"].filter(facts["prompt"].is_valid()).to_numpy()
+    prompt_tokens = pc.sum(pc.list_value_length(requests["input_ids"]), min_count=0).as_py()
+    return Budget(len(facts), prompt_tokens, int(num_samples @ requests["max_tokens"].to_numpy()))
