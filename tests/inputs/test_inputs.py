@@ -137,7 +137,7 @@ JSONL = lines(*({"id": index + 1, "prompt": text} for index, text in enumerate(T
     ("name", "content"),
     [
         ("a.csv", CSV),
-        ("a.CSV", "\ufeff\r\n" + CSV.replace("\n", "\r\n") + ",\r\n\r\n"),
+        ("a.CSV", "\ufeff\r\n" + CSV.replace("\n", "\r\n").replace("\r\nand", "\nand") + ",\r\n\r\n"),
         ("a.csv", CSV.replace("id,", "id; ").replace(',"', ';"').replace("3,", "3;")),
         ("a.tsv", CSV.replace("id,", "id\t").replace(',"', '\t"').replace("3,", "3\t")),
         ("a.csv", CSV.replace("id,", "id, ").replace(',"', ', "').replace("3,", "3, ")),
@@ -223,7 +223,7 @@ def test_benchmark_files_bring_their_output_lengths(tmp_path, tiny_model, monkey
     [
         ("a.parquet", "version https://git-lfs", "a.parquet: .*magic bytes"),
         ("a.parquet", "", "holds no data"),
-        ("a.txt", "hello", "Set input.format"),
+        ("a.dat", "hello", "Set input.format"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n', "a.jsonl: line 3 is not JSON"),
         ("a.jsonl", '{"text": "a"}\n"b"\n', "line 2 should be a JSON object"),
         pytest.param("a.jsonl", lines({"text": "a" * 2000}), "line 1 is longer than input.max_row_mb", id="long line"),
@@ -235,7 +235,7 @@ def test_benchmark_files_bring_their_output_lengths(tmp_path, tiny_model, monkey
         ("a.csv", "id,text\n", "there are no rows"),
         ("a.csv", "What is a bee?\nWhat is a fly?\n", "say which column is the prompt"),
         ("a.csv", "1,hello\n2,there\n", "say which column is the prompt"),
-        ("a.jsonl", lines({"source": "a", "conversations": [{"from": "human", "value": "b"}]}), "say which column"),
+        ("a.jsonl", lines({"source": "a", "dialog": [{"who": "human", "says": "b"}]}), "say which column"),
         ("a.jsonl", lines({"source": "a", "input_ids": ["1", "2"]}), r"input_ids \(list<item: string>\)"),
         ("a.jsonl", lines({"doc_id": "a", "size": 1}), "say which column"),
         ("a.csv", 'id,text\n1,"say \\"hi\\" now"\n', "line 2: .* with each . in it doubled .in Spark"),

@@ -110,6 +110,8 @@ def row_bytes(table: pa.Table) -> Ints:
 
 def value_bytes(array: pa.Array) -> Ints:
     kind = array.type
+    if isinstance(kind, pa.JsonType):
+        return value_bytes(array.storage)
     if pa.types.is_string(kind) or pa.types.is_binary(kind):
         return np.asarray(pc.binary_length(array).fill_null(0), np.int64) + 4
     if pa.types.is_list(kind) and pa.types.is_primitive(kind.value_type) and not pa.types.is_null(kind.value_type):

@@ -1,6 +1,7 @@
 """The input as one numbered sequence of rows, read in windows of bounded size."""
 
-import math
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,11 +14,13 @@ import pyarrow.compute as pc
 
 from tokenmill.errors import InvalidJob, JobFailed, TokenmillError
 from tokenmill.inputs.arrays import Flags
-from tokenmill.inputs.columns import common_field, conform, plain_field
+from tokenmill.inputs.columns import common_field, conform, holds_json, plain_field, select_paths, split_path
 from tokenmill.inputs.files import InputFile, find_files
 from tokenmill.inputs.formats import Reader, Wanted
 from tokenmill.inputs.formats.binary import ArrowReader, NpyReader, ParquetReader
-from tokenmill.inputs.formats.records import WHOLE_NUMBER, RecordReader, widen
+from tokenmill.inputs.formats.records import RecordReader, Shapes
+from tokenmill.inputs.formats.shapes import WHOLE_NUMBER
+from tokenmill.inputs.formats.tables import NAMES_HINT
 from tokenmill.inputs.layout import Layout, lay_out
 from tokenmill.job.spec import Job
 from tokenmill.rows.template import variable_name
@@ -36,7 +39,11 @@ _PLAN_BYTES_PER_ROW = 256
 _MANY_FILES = 1000
 _THREADS = 8
 _ROWS_SNIFFED = 16
-_LIST_AS_TEXT = r"""(?s)^\[\s*(\d[\d\s,]*|\{\s*["'](role|content)["'].*)\]\s*$"""
+_LIST_AS_TEXT = r"""(?s)^\[\s*(\d[\d\s,]*|\{\s*["'](role|content|from)["'].*)\]\s*$"""
+
+
+def _all_rows(start: int, stop: int) -> Flags:
+    return np.ones(stop - start, np.bool_)
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class Dataset:
     def windows(self, wanted: Wanted | None = None) -> Iterator[pa.Table]:
         """The wanted rows in input order. A window is several batches: take from it with `take_rows`."""
         limit, window = self._job.input.window_mb * 2**20, _Window()
-        for whole in self._batches(wanted or (lambda start, stop: np.ones(stop - start, np.bool_))):
+        for whole in self.batches(wanted or _all_rows):
             row_size = whole.nbytes / len(whole) + _PLAN_BYTES_PER_ROW
             step = max(1, int(limit / row_size))
             for batch in (whole.slice(start, step) for start in range(0, len(whole), step)):
@@ -80,9 +87,9 @@ class Dataset:
         if window.size:
             yield window.take()
 
-    def _batches(self, wanted: Wanted) -> Iterator[pa.RecordBatch]:
+    def batches(self, wanted: Wanted = _all_rows) -> Iterator[pa.RecordBatch]:
+        """As the files give them, a few megabytes at a time."""
         layout, first_row = self.layout, 0
-        fields = [field.with_name(name) for field, name in zip(layout.schema, layout.input_names, strict=True)]
         schema = layout.schema.insert(0, pa.field("row", pa.int64()))
 
         def wanted_in_file(first_row: int, start: int, stop: int) -> Flags:
@@ -99,11 +106,12 @@ class Dataset:
             end, reached = reader.num_rows - int(everything[::-1].argmax()), 0
             del everything
             with _blaming(file, JobFailed):
-                for start, batch in reader.batches(pa.schema(fields), wanted_here):
+                for start, batch in reader.batches(layout.sources, wanted_here):
                     reached = start + len(batch)
                     if (flags := wanted_here(start, reached)).any():
                         rows = pa.array(np.arange(first_row + start, first_row + reached))
-                        batch = pa.record_batch([rows, *conform(batch, fields, file.partitions)], schema=schema)
+                        columns = select_paths(conform(batch, layout.sources, file.partitions), layout.input_names)
+                        batch = pa.record_batch([rows, *columns], schema=schema)
                         yield self._narrow(batch if flags.all() else batch.filter(flags))
                     if reached >= end:
                         break
@@ -156,6 +164,8 @@ class _Window:
 def open_dataset(job: Job) -> Dataset:
     """Looks at every file, so that a bad one is found before a model loads."""
     files = find_files(job)
+    if (job.input.names or job.input.quoted is not None) and not any(file.format in ("csv", "tsv") for file in files):
+        raise InvalidJob(f"input.names and input.quoted are for CSV and TSV, and {files[0].shown} is neither")
     readers = [(file, reader) for file, reader in _open_readers(files, job) if reader.num_rows]
     if not readers:
         raise InvalidJob(f"input.path: there are no rows in {', '.join(job.input.path)}")
@@ -165,11 +175,15 @@ def open_dataset(job: Job) -> Dataset:
     try:
         layout = lay_out(schema, {field.name for field in partitions}, job)
     except InvalidJob as error:
-        raise InvalidJob(f"{readers[0][0].shown}: {error}") from None
+        file, reader = readers[0]
+        is_header_odd = not all(re.fullmatch(r"[^\W\d][\w-]*( [\w-]+)?", name) for name in reader.schema.names)
+        hint = f". {NAMES_HINT}" if file.format in ("csv", "tsv") and is_header_odd and not job.input.names else ""
+        raise InvalidJob(f"{file.shown}: {error}{hint}") from None
     _check_files(readers, layout)
     num_rows = sum(reader.num_rows for _, reader in readers)
     if layout.kind == "text":
         _refuse_lists_as_text(Dataset(job, files, readers, layout, min(num_rows, _ROWS_SNIFFED)))
+    _refuse_absent_members(Dataset(job, files, readers, layout, num_rows), job)
     return Dataset(job, files, readers, layout, min(num_rows, job.input.limit or num_rows))
 
 
@@ -188,14 +202,14 @@ def _open_readers(files: list[InputFile], job: Job) -> Iterator[tuple[InputFile,
         with _blaming(file):
             return _BINARY_READERS[file.format](file) if file.format in _BINARY_READERS else None
 
-    enough_rows = max(job.input.limit or math.inf, MIN_SCANNED_ROWS)
+    shapes, enough_rows = Shapes(), max(job.input.limit or sys.maxsize, MIN_SCANNED_ROWS)
     with ThreadPoolExecutor(_THREADS) as pool:
         for file, reader in zip(files, pool.map(open_binary, files), strict=True):
             if reader is None:
                 if enough_rows <= 0:
                     continue
                 with _blaming(file):
-                    reader = RecordReader(file, job, enough_rows)
+                    reader = RecordReader(file, job.input, shapes, enough_rows)
             enough_rows -= reader.num_rows
             yield file, reader
 
@@ -210,26 +224,30 @@ def _refuse_lists_as_text(head: Dataset) -> None:
         )
 
 
+def _refuse_absent_members(dataset: Dataset, job: Job) -> None:
+    """No schema says what is within JSON, so a misspelt path would be null in every row. As a rule, row 0 has it."""
+    layout = dataset.layout
+    named = {job.input.column, *job.input.chat_columns.values(), *job.sampling.columns.values()}
+    named.update(job.output.columns or ())
+    unseen = {path for path in layout.input_names if path in named and path not in layout.sources.names}
+    unseen = {path for path in unseen if holds_json(layout.schema.field(path))}
+    for batch in dataset.batches() if unseen else ():
+        if not (unseen := {path for path in unseen if batch[path].null_count == len(batch)}):
+            return
+    if unseen:
+        raise InvalidJob(f"{dataset.files[0].shown}: no row has a value at {', '.join(sorted(unseen))}")
+
+
 def _common_schema(readers: list[tuple[InputFile, Reader]]) -> pa.Schema:
     """A column whose files disagree keeps its first type here; that matters only if the job uses it."""
-    family = _text_family(readers)
     fields: dict[str, pa.Field] = {}
     for file, reader in readers:
         if len(set(reader.schema.names)) < len(reader.schema):
             raise InvalidJob(f"{file.shown}: two columns have the same name, among {', '.join(reader.schema.names)}")
         for field in map(plain_field, reader.schema):
             known = fields.get(field.name, field)
-            if family:
-                fields[field.name] = widen(known, field, is_table=family == "table")
-            else:
-                fields[field.name] = common_field(known, field) or known
+            fields[field.name] = common_field(known, field) or known
     return pa.schema(fields.values())
-
-
-def _text_family(readers: list[tuple[InputFile, Reader]]) -> str | None:
-    """Among text files of one family, types never clash: a column can always be kept as text."""
-    formats = {file.format for file, _ in readers}
-    return "table" if formats <= {"csv", "tsv"} else "json" if formats <= {"json", "jsonl"} else None
 
 
 def _partition_fields(files: Iterable[InputFile]) -> list[pa.Field]:
@@ -241,14 +259,16 @@ def _partition_fields(files: Iterable[InputFile]) -> list[pa.Field]:
 
 
 def _check_files(readers: list[tuple[InputFile, Reader]], layout: Layout) -> None:
-    all_text = _text_family(readers) is not None
+    prompt = (
+        None if layout.kind == "template" else split_path(next(iter(layout.prompt_columns)), layout.sources.names)[0]
+    )
     for file, reader in readers:
         own = {field.name: plain_field(field) for field in reader.schema}
-        for field, name in zip(layout.schema, layout.input_names, strict=True):
+        for field, name in zip(layout.sources, layout.sources.names, strict=True):
             if name not in own:
-                if layout.kind != "template" and field.name == layout.prompt_column and name not in file.partitions:
+                if name == prompt and name not in file.partitions:
                     raise InvalidJob(f"{file.shown}: it lacks the prompt column, {name}. It has: {', '.join(own)}")
-            elif not all_text and common_field(field.with_name(name), own[name]) is None:
+            elif common_field(field, own[name]) is None:
                 raise InvalidJob(
                     f"{file.shown}: the column {name} is {own[name].type} here, but {field.type} in the files before. "
                     "If the job does not need it, leave it out of output.columns"

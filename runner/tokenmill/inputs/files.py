@@ -29,6 +29,7 @@ FORMATS: dict[str, Format] = {
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
+    ".txt": "txt",
     ".npy": "npy",
 }
 FIRST_CONTACT_SECONDS = 15.0
@@ -118,6 +119,10 @@ def _expand(filesystem: Files, path: str, job: Job) -> tuple[str, dict[str, Form
             log.warning("skipping %s, which is not %s", file, job.input.format or "a data file")
         else:
             formats[file] = kind
+    if set(formats.values()) > {"txt"}:  # beside data, a text file is a README or a licence
+        for file in [file for file, kind in formats.items() if kind == "txt"]:
+            log.warning("skipping %s, which is not a data file", file)
+            del formats[file]
     examples = {kind: file for file, kind in formats.items()}
     if len(examples) > 1:
         raise ValueError(f"it mixes formats, as in {' and '.join(examples.values())}. Set input.format or use a glob")

@@ -7,7 +7,7 @@ from typing import Literal
 import pyarrow as pa
 
 from tokenmill.errors import InvalidJob
-from tokenmill.inputs.columns import holds_json
+from tokenmill.inputs.columns import find_field, holds_json, split_path
 from tokenmill.job.diagnostics import did_you_mean
 from tokenmill.job.spec import Job
 from tokenmill.rows.template import Template, variable_name
@@ -25,6 +25,7 @@ _ID_NAMES = ("input_ids", "prompt_token_ids", "prompt_ids", "token_ids")
 LIST_NAMES = (*_ID_NAMES, "messages")
 """Strings in these columns are lists written as JSON, never prompts to be tokenised as they are."""
 PROMPT_NAMES = (*LIST_NAMES, "tokens", "prompt", "text")
+_SHAREGPT_NAMES = ("conversations", "conversation")
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -35,7 +36,9 @@ class Layout:
     schema: pa.Schema
     """The columns that are read. A window has `row` in front of them, and may hold its ids in a narrower type."""
     input_names: tuple[str, ...]
-    """What the input calls each of them."""
+    """What the input calls each of them: a column, or a dotted path into one."""
+    sources: pa.Schema
+    """The input's columns that those come from."""
     kind: PromptKind
     """A `json` prompt is ids, text or chat from row to row."""
     prompt_columns: dict[str, str]
@@ -43,6 +46,8 @@ class Layout:
     mask_column: str | None
     option_columns: dict[str, str]
     """The column of each sampling option that varies by row."""
+    chat_columns: dict[str, str]
+    """The column of each chat option that varies by row."""
     carried: tuple[str, ...]
     is_text: bool
     """Whether the prompts need a tokenizer."""
@@ -51,57 +56,94 @@ class Layout:
     def prompt_column(self) -> str:
         return next(iter(self.prompt_columns.values()))
 
+    @property
+    def is_prompt_a_list(self) -> bool:
+        """Whether a string in the prompt's column is ids or a chat written as text."""
+        return self.kind == "json" and _last_key(self.prompt_column) in LIST_NAMES
+
 
 def lay_out(schema: pa.Schema, partition_keys: set[str], job: Job) -> Layout:
-    def require(name: str, setting: str, names: list[str] = schema.names) -> str:
-        if name not in names:
-            listing = ", ".join(names[:50])
-            raise InvalidJob(f"{setting}: the input has no column {name}.{did_you_mean(name, names)} It has: {listing}")
+    fields = {field.name: field for field in schema}
+
+    def require(name: str, setting: str) -> str:
+        if (field := find_field(schema, name)) is None:
+            raise _no_column(name, setting, _paths_near(name, schema))
+        fields[name] = field
         return name
 
     options = {option: require(name, f"sampling.{option}") for option, name in job.sampling.columns.items()}
     if "max_tokens" not in job.sampling.model_fields_set and (lengths := _benchmark_lengths(schema)):
         options.setdefault("max_tokens", lengths)
 
+    chat = {option: require(name, f"input.chat_options.{option}") for option, name in job.input.chat_columns.items()}
+
     if job.input.template is not None:
         variables = {variable_name(name): name for name in schema.names} | {
             name: name for name in schema.names if name.isidentifier()
         }
         used = Template(job.input.template).columns(list(variables))
-        prompt = {name: variables[require(name, "input.template", list(variables))] for name in used}
+        if unknown := [name for name in used if name not in variables]:
+            raise _no_column(unknown[0], "input.template", list(variables))
+        prompt = {name: variables[name] for name in used}
         kind: PromptKind = "template"
     else:
-        column = job.input.column or _evident_prompt(schema, {MASK, *partition_keys, *options.values()})
+        taken = {MASK, "tools", *partition_keys, *options.values(), *chat.values()}
+        column = job.input.column or _evident_prompt(schema, taken)
         prompt = {column: require(column, "input.column")}
-        if (found := _prompt_kind(schema.field(column), is_named=True)) is None:
+        if (found := _prompt_kind(fields[column], is_named=True)) is None:
             raise InvalidJob(
-                f"input.column: {column} is {schema.field(column).type}, but a prompt is a list of integers, a string, "
+                f"input.column: {column} is {fields[column].type}, but a prompt is a list of integers, a string, "
                 "or a list of messages with role and content. For anything else, write an input.template"
             )
         kind = found
 
     mask = _mask_of(next(iter(prompt)), kind, schema) if kind in ("ids", "json") else None
     is_padded = mask is not None or job.input.pad_id is not None
-    is_text = kind != "ids" and not (kind == "json" and (is_padded or next(iter(prompt)) in _ID_NAMES))
+    is_text = kind != "ids" and not (kind == "json" and (is_padded or _last_key(next(iter(prompt))) in _ID_NAMES))
     if is_text and is_padded:
         raise InvalidJob("input.pad_id: the prompts are text, not token ids")
+    may_be_chat = isinstance(job.input.template, tuple) or (is_text and kind in ("chat", "json"))
+    if may_be_chat and "tools" not in job.input.chat_options and "tools" not in prompt.values():
+        beside_prompt = "" if kind == "template" else column.removesuffix(_last_key(column))
+        if tools := next((path for path in ("tools", f"{beside_prompt}tools") if find_field(schema, path)), None):
+            chat["tools"] = require(tools, "input.column")
     if job.output.columns is None:
         carried = [name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)]
     else:
         carried = [require(name, "output.columns") for name in dict.fromkeys(job.output.columns)]
 
-    needed = {*prompt.values(), *options.values(), *carried, mask}
-    names = _free_names(schema.names)
+    used_names = {*prompt.values(), *options.values(), *chat.values(), *carried, mask}
+    needed, names = [name for name in fields if name in used_names], _free_names(list(fields))
+    sources = {split_path(name, schema.names)[0] for name in needed}
     return Layout(
-        schema=pa.schema(field.with_name(names[field.name]) for field in schema if field.name in needed),
-        input_names=tuple(name for name in schema.names if name in needed),
+        schema=pa.schema(fields[name].with_name(names[name]) for name in needed),
+        input_names=tuple(needed),
+        sources=pa.schema(field for field in schema if field.name in sources),
         kind=kind,
         prompt_columns={variable: names[name] for variable, name in prompt.items()},
         mask_column=mask,
         option_columns={option: names[name] for option, name in options.items()},
+        chat_columns={option: names[name] for option, name in chat.items()},
         carried=tuple(names[name] for name in carried),
         is_text=is_text,
     )
+
+
+def _no_column(name: str, setting: str, names: list[str]) -> InvalidJob:
+    listing = ", ".join(names[:50])
+    return InvalidJob(f"{setting}: the input has no column {name}.{did_you_mean(name, names)} It has: {listing}")
+
+
+def _paths_near(path: str, schema: pa.Schema) -> list[str]:
+    """The members of the record that the path goes wrong in, or else the columns."""
+    while path := path.rpartition(".")[0]:
+        if (field := find_field(schema, path)) is not None and pa.types.is_struct(field.type):
+            return [f"{path}.{member.name}" for member in field.type]
+    return list(schema.names)
+
+
+def _last_key(path: str) -> str:
+    return path.rpartition(".")[2]
 
 
 def _prompt_kind(field: pa.Field, is_named: bool) -> PromptKind | None:
@@ -109,13 +151,15 @@ def _prompt_kind(field: pa.Field, is_named: bool) -> PromptKind | None:
     if holds_json(field):
         return "json" if is_named else None
     if pa.types.is_string(field.type):
-        return "json" if field.name in LIST_NAMES else "text"
+        return "json" if _last_key(field.name) in LIST_NAMES else "text"
     if not pa.types.is_list(field.type):
         return None
     item = field.type.value_type
     if pa.types.is_integer(item) or (is_named and (pa.types.is_floating(item) or pa.types.is_null(item))):
         return "ids"
-    return "chat" if pa.types.is_struct(item) and {"role", "content"} <= {member.name for member in item} else None
+    members = {member.name for member in item} if pa.types.is_struct(item) else set()
+    has_messages = members >= {"role", "content"} or members >= {"from", "value"}
+    return "chat" if has_messages or (is_named and isinstance(item, pa.JsonType)) else None
 
 
 def _evident_prompt(schema: pa.Schema, taken: set[str]) -> str:
@@ -128,6 +172,8 @@ def _evident_prompt(schema: pa.Schema, taken: set[str]) -> str:
         return "input_ids"
     elif len(conventional) == 1:
         return conventional[0]
+    elif not conventional and (chat := _only_chat(free, candidates)):
+        return chat
     if len(candidates) == 1 and _stands_alone(schema.field(candidates[0]), free):
         return candidates[0]
     columns = ", ".join(f"{field.name} ({field.type})" for field in list(schema)[:50])
@@ -137,6 +183,13 @@ def _evident_prompt(schema: pa.Schema, taken: set[str]) -> str:
             f"input.column: say which column is the prompt. The candidates are {listing}. The input has: {columns}"
         )
     raise InvalidJob(f"input.column: no column holds token ids, text or chat messages. The input has: {columns}")
+
+
+def _only_chat(fields: list[pa.Field], candidates: list[str]) -> str | None:
+    """ShareGPT's column; or, where nothing else could be the prompt, one whose type does not show what it holds."""
+    chats = [field.name for field in fields if _prompt_kind(field, is_named=True) in ("chat", "json")]
+    chats = [name for name in chats if name in _SHAREGPT_NAMES or not candidates]
+    return chats[0] if len(chats) == 1 else None
 
 
 def _stands_alone(candidate: pa.Field, fields: list[pa.Field]) -> bool:

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from tokenmill.job.sampling import Text
 from tokenmill.job.section import Effect, OneOrMore, Section
 
-Format = Literal["parquet", "arrow", "npy", "jsonl", "json", "csv", "tsv"]
+Format = Literal["parquet", "arrow", "npy", "jsonl", "json", "csv", "tsv", "txt"]
 
 
 def is_url(path: str) -> bool:
@@ -20,8 +20,8 @@ def is_url(path: str) -> bool:
 class Message(Section):
     """One turn of a chat."""
 
-    role: Text
-    """`system`, `user` or `assistant`."""
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    """Who speaks."""
     content: str
     """Jinja over the row's columns."""
 
@@ -34,11 +34,15 @@ class Input(Section):
     format: Format | None = None
     """By default, what each file's name says."""
     column: Annotated[str | None, Effect.RESOLVED] = None
-    """The column of token ids, text or chat messages. Needed only where several could be the prompt."""
+    """The column of token ids, text or chat messages. A dot reaches into records, as in `body.messages`."""
+    names: Annotated[OneOrMore[Text], Field(min_length=1)] | None = None
+    """The columns of a CSV or TSV that has no header line."""
+    quoted: bool | None = None
+    """Whether `"` encloses cells in a CSV or TSV, or is a plain character. By default, what the file shows."""
     template: Text | Annotated[tuple[Message, ...], Field(min_length=1)] | None = None
     """Jinja that makes the prompt from a row's columns: a string for plain text, or a list of `role` and `content`."""
     chat_options: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the model's chat template, such as `enable_thinking: false`."""
+    """Variables for the model's chat template, such as `enable_thinking: false` or `tools: {column: functions}`."""
     pad_id: int | None = Field(None, ge=-(2**31), lt=2**31)
     """An id to strip from both ends of each prompt, for padded ids that come without an `attention_mask` column."""
     limit: Annotated[PositiveInt | None, Effect.NONE] = None
@@ -49,6 +53,14 @@ class Input(Section):
     """The largest prompt, and the longest line of a text file, in MiB."""
     window_mb: Annotated[PositiveFloat, Effect.NONE] = 256
     """How much input is read and planned at a time, in MiB. Rows in different windows share no prefill."""
+
+    @property
+    def chat_columns(self) -> dict[str, str]:
+        """The chat options that come from the input, and the column of each."""
+        options = self.chat_options.items()
+        return {
+            name: str(value["column"]) for name, value in options if isinstance(value, dict) and [*value] == ["column"]
+        }
 
     @field_validator("path")
     @classmethod
@@ -70,6 +82,8 @@ class Input(Section):
     def _refuse_two_prompts(self) -> "Input":
         if self.column is not None and self.template is not None:
             raise ValueError("give column or template, not both: a template names the columns that it uses")
+        if self.names and len(set(self.names)) < len(self.names):
+            raise ValueError("names lists a column twice")
         return self
 
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from tokenmill.checkpoint.tokenizer import Tokenizer
 from tokenmill.errors import InvalidJob
+from tokenmill.inputs.columns import python_rows
 from tokenmill.inputs.layout import RESULT_COLUMNS
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest
@@ -40,7 +41,7 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
             table = read_part(path, lambda part: _first_lines(part, manifest))
             is_shown = pc.and_(pc.equal(table["sample"], 0), pc.not_equal(table["finish_reason"], "error"))
             candidates = pc.indices_nonzero(is_shown)
-            lines += table.take(candidates.take(pc.sort_indices(table["row"].take(candidates))[:count])).to_pylist()
+            lines += python_rows(table.take(candidates.take(pc.sort_indices(table["row"].take(candidates))[:count])))
     lines, folder = sorted(lines, key=lambda line: line["row"])[:count], manifest.tokenizer_folder
     prompts = _without_shared_lines([_as_text(line.get("prompt", ""), folder) for line in lines])
     return [

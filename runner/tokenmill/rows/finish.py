@@ -52,14 +52,13 @@ def result_schema(job: Job, layout: Layout) -> pa.Schema:
         "num_prompt_tokens": pa.int32(),
         "num_output_tokens": pa.int32(),
         **logprobs,
-        **{name: layout.schema.field(name).type for name in layout.carried},
     }
     metadata = {}
     if logprobs:
         metadata["tokenmill.logprobs"] = "tempered" if job.sampling.tempered_logprobs else "raw"
     if job.engine.weights == "random":
         metadata["tokenmill.weights"] = "random"
-    return pa.schema(fields, metadata=metadata or None)
+    return pa.schema([*fields.items(), *map(layout.schema.field, layout.carried)], metadata=metadata or None)
 
 
 @dataclass(frozen=True)

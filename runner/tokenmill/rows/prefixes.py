@@ -73,7 +73,8 @@ def _prompt_bytes(batch: pa.RecordBatch, layout: Layout, pad_id: int | None) -> 
     if layout.kind == "ids":
         ids, _ = unpad(batch[layout.prompt_column], batch[layout.mask_column] if layout.mask_column else None, pad_id)
         return _id_bytes(ids)
-    parts = [_as_binary(batch[name]) for name in layout.prompt_columns.values()] or [_as_binary(pa.nulls(len(batch)))]
+    names = [*layout.chat_columns.values(), *layout.prompt_columns.values()]  # templates print the tools first
+    parts = [_as_binary(batch[name]) for name in names] or [_as_binary(pa.nulls(len(batch)))]
     # A stride between a template's columns stands for its own text, and makes a short first column count.
     separator = pa.scalar(bytes(_STRIDE_BYTES), pa.large_binary())
     return _bytes_of(parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, separator))

@@ -14,7 +14,7 @@ from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import ErrorCode
 from tokenmill.inputs.arrays import Ragged, split_by_size, to_flags, value_bytes
 from tokenmill.inputs.columns import python_values
-from tokenmill.inputs.layout import LIST_NAMES, Layout
+from tokenmill.inputs.layout import Layout
 from tokenmill.job.spec import Job
 from tokenmill.rows.padding import unpad
 from tokenmill.rows.template import Template
@@ -111,7 +111,7 @@ class PromptReader:
                 raise BadRow(ErrorCode.TEMPLATE_ERROR, f"input.template: {error!s:.300}") from None
         else:
             (prompt,) = cells.values()
-            if self._layout.kind == "json" and self._layout.prompt_column in LIST_NAMES:
+            if self._layout.is_prompt_a_list:
                 prompt = _parsed(prompt)
         if prompt is None:
             raise BadRow(ErrorCode.NULL_PROMPT, "the prompt is null")

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokenmill.errors import InvalidJob
+from tokenmill.inputs.columns import python_rows
 from tokenmill.store.destination import Destination
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.part import PARQUET_OPTIONS
@@ -68,7 +69,7 @@ def _write_jsonl(results: Results, sink: BinaryIO) -> None:
     encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json).encode
     for batch in results.batches():
         try:
-            lines = batch.to_pylist()
+            lines = python_rows(batch, keep_nulls=True)
         except (ValueError, OverflowError) as error:
             raise InvalidJob(f"a carried column has a value with no JSON form ({error}). Export to .parquet") from None
         for line in lines:
@@ -76,7 +77,7 @@ def _write_jsonl(results: Results, sink: BinaryIO) -> None:
                 text = encode(line)
             except ValueError:
                 text = encode(_finite(line))
-            sink.write(f"{text}\n".encode())
+            sink.write(f"{text}\n".encode(errors="backslashreplace"))  # half of a surrogate pair, as JSON spells it
 
 
 def _as_json(value: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from tokenmill.errors import InvalidJob, JobFailed
+from tokenmill.inputs.columns import python_rows
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
 from tokenmill.store.ordering import in_input_order
@@ -91,7 +92,7 @@ class Results:
     def __iter__(self) -> Iterator[Result]:
         own = [each.name for each in fields(Result) if each.name != "source" and each.name in self.schema.names]
         for batch in self.batches():
-            for line in batch.to_pylist():
+            for line in python_rows(batch, keep_nulls=True):
                 yield Result(**{name: line.pop(name) for name in own}, source=line)
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:

@@ -16,8 +16,10 @@ BATCH_BYTES = 2**21
 class Reader(Protocol):
     """One file. What is wrong with it is raised as `ValueError`, `OSError` or Arrow's own error."""
 
-    schema: pa.Schema
     num_rows: int
+
+    @property
+    def schema(self) -> pa.Schema: ...
 
     def batches(self, schema: pa.Schema, wanted: Wanted) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Batches of about `BATCH_BYTES`, each with the number of its first row in the file.

@@ -1,116 +1,115 @@
 """Gives the records of a text file a schema, and reads them as Arrow batches."""
 
+import csv
 import io
-import json
-import re
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any, TextIO
 
 import pyarrow as pa
 
-from tokenmill.inputs.columns import common_field, holds_json, json_field
+from tokenmill.inputs.columns import holds_json, json_array
 from tokenmill.inputs.files import InputFile
-from tokenmill.inputs.formats import BATCH_BYTES, Wanted, text
+from tokenmill.inputs.formats import BATCH_BYTES, Wanted, tables, text
+from tokenmill.inputs.formats.shapes import CellShape, JsonShape
 from tokenmill.inputs.layout import PROMPT_NAMES
-from tokenmill.job.spec import Job
+from tokenmill.job.io import Input
 
 MAX_COLUMNS = 4096
-WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-"""Text that an integer would print as, so nothing is lost by reading it as one."""
+_DELIMITERS = {"csv": ",", "tsv": "\t"}
+
+
+class Shapes:
+    """Of the columns of all of an input's text files, so that their types never clash."""
+
+    def __init__(self) -> None:
+        self.of_json: dict[str, JsonShape | CellShape] = defaultdict(JsonShape)
+        self.of_cells: dict[str, JsonShape | CellShape] = defaultdict(CellShape)
 
 
 class RecordReader:
     """Reads the file once to count its rows and find its types, stopping once it has `enough_rows`."""
 
-    def __init__(self, file: InputFile, job: Job, enough_rows: float) -> None:
-        self._file, self._max_chars = file, int(job.input.max_row_mb * 2**20)
-        self._is_table = file.format in ("csv", "tsv")
-        self._prompt_names = {job.input.column, *PROMPT_NAMES}
-        self._schema_column = job.sampling.columns.get("json_schema")
+    def __init__(self, file: InputFile, settings: Input, shapes: Shapes, enough_rows: int) -> None:
+        self._file, self._max_chars = file, int(settings.max_row_mb * 2**20)
+        self.dialect = self._find_dialect(settings, enough_rows) if file.format in _DELIMITERS else None
+        self._has_cells = file.format == "txt" or (self.dialect is not None and not self.dialect.holds_ids)
+        self._shapes = shapes.of_cells if self._has_cells else shapes.of_json
+        self._texts = {settings.column, *PROMPT_NAMES} if self._has_cells else set()
+        self._names: dict[str, None] = {}
         self.num_rows = 0
-        fields: dict[str, pa.Field] = {}
         for records in self._blocks():
-            names = dict.fromkeys(name for record in records for name in record)
-            if len(names.keys() | fields.keys()) > MAX_COLUMNS:
+            self._names |= (names := dict.fromkeys(chain.from_iterable(records)))
+            if len(self._names) > MAX_COLUMNS:
                 raise ValueError(f"its records have more than {MAX_COLUMNS:,} different keys")
-            for name in names:
-                field = self._infer(name, [record.get(name) for record in records])
-                fields[name] = widen(fields.get(name, field), field, self._is_table)
+            for name in names.keys() - self._texts:
+                self._shapes[name].add([record.get(name) for record in records])
             self.num_rows += len(records)
             if self.num_rows >= enough_rows:
                 break
-        self.schema = pa.schema(fields.values())
+
+    @property
+    def schema(self) -> pa.Schema:
+        """It is final once all the files have been scanned."""
+        return pa.schema(
+            pa.field(name, pa.string()) if name in self._texts else self._shapes[name].field(name)
+            for name in self._names
+        )
 
     def batches(self, schema: pa.Schema, wanted: Wanted) -> Iterator[tuple[int, pa.RecordBatch]]:
-        fields, start = [field for field in schema if field.name in self.schema.names], 0
+        fields, start = [field for field in self.schema if field.name in schema.names], 0
         for records in self._blocks():
             if wanted(start, start + len(records)).any():
-                columns = {field.name: self._convert(field, [r.get(field.name) for r in records]) for field in fields}
-                yield start, pa.record_batch(columns or {"": pa.nulls(len(records))})
+                arrays = [self._convert(field, [record.get(field.name) for record in records]) for field in fields]
+                nothing = {"": pa.nulls(len(records))}
+                yield start, pa.record_batch(arrays, pa.schema(fields)) if fields else pa.record_batch(nothing)
             start += len(records)
             if start >= self.num_rows:
                 return
 
-    def _infer(self, name: str, values: list[Any]) -> pa.Field:
-        if name == self._schema_column and not self._is_table:
-            return json_field(name)  # a struct would give all schemas one order of properties
-        try:
-            kind = pa.array(values).type
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            return json_field(name)
-        if pa.types.is_floating(kind) and bool in map(type, values):
-            return json_field(name)  # Arrow would turn true into 1.0
-        may_be_numbers = self._is_table and pa.types.is_string(kind) and name not in self._prompt_names
-        if may_be_numbers and all(map(WHOLE_NUMBER.fullmatch, filter(None, values))):
-            kind = pa.int64()
-        return pa.field(name, kind) if _suits_parquet(kind) else json_field(name)
-
     def _convert(self, field: pa.Field, values: list[Any]) -> pa.Array:
         if holds_json(field):
-            return pa.array([None if value is None else json.dumps(value) for value in values], pa.string())
-        return pa.array(values) if self._is_table else pa.array(values, field.type)
+            return json_array(values)
+        return pa.array(values).cast(field.type) if self._has_cells else pa.array(values, field.type)
+
+    def _find_dialect(self, settings: Input, enough_rows: int) -> tables.Dialect:
+        csv.field_size_limit(max(self._max_chars, csv.field_size_limit()))
+        with self._open() as source:
+            lines, delimiter = islice(text.lines(source, self._max_chars), enough_rows), _DELIMITERS[self._file.format]
+            return tables.find_dialect(lines, delimiter, settings.names, settings.quoted, self._file.shown)
 
     def _blocks(self) -> Iterator[list[dict[str, Any]]]:
         block, size = [], 0
-        try:
-            for record, length in self._records():
-                block.append(record)
-                if (size := size + length + 64) >= BATCH_BYTES:
-                    yield block
-                    block, size = [], 0
-        except UnicodeDecodeError as error:
-            near = error.object[max(0, error.start - 30) : error.end + 10]
-            raise ValueError(f"it is not UTF-8, near {near!r}. Save it as UTF-8") from None
-        except RecursionError:
-            raise ValueError("a record is nested too deeply") from None
+        for record, length in self._records():
+            block.append(record)
+            if (size := size + length + 64) >= BATCH_BYTES:
+                yield block
+                block, size = [], 0
         if block:
             yield block
 
     def _records(self) -> text.Records:
         with self._open() as source:
-            is_array = not self._is_table and text.starts_json_array(source.read(BATCH_BYTES)) is not None
+            is_array = "json" in self._file.format and text.starts_json_array(source.read(BATCH_BYTES)) is not None
         with self._open() as source:
-            if self._is_table:
-                yield from text.delimited(source, self._max_chars, "," if self._file.format == "csv" else "\t")
-            elif is_array:
-                yield from text.json_array(source, self._max_chars)
+            lines = text.lines(source, self._max_chars)
+            if self.dialect:
+                yield from tables.table_rows(lines, self.dialect)
+            elif self._file.format == "txt":
+                yield from text.plain_lines(lines)
             else:
-                yield from text.json_lines(source, self._max_chars)
+                yield from text.json_array(source, self._max_chars) if is_array else text.json_lines(lines)
 
-    def _open(self) -> TextIO:
-        return io.TextIOWrapper(io.BufferedReader(self._file.open_stream(), BATCH_BYTES), encoding="utf-8-sig")
-
-
-def widen(first: pa.Field, second: pa.Field, is_table: bool) -> pa.Field:
-    """Whatever a text file holds can be kept as text."""
-    common = common_field(first, second)
-    if common is not None and _suits_parquet(common.type):
-        return common
-    return pa.field(first.name, pa.string()) if is_table else json_field(first.name)
-
-
-def _suits_parquet(kind: pa.DataType) -> bool:
-    """Parquet has no struct without members, and one with hundreds is a dictionary in disguise."""
-    if pa.types.is_struct(kind):
-        return 0 < kind.num_fields <= 256 and all(_suits_parquet(field.type) for field in kind)
-    return not pa.types.is_list(kind) or _suits_parquet(kind.value_type)
+    @contextmanager
+    def _open(self) -> Iterator[TextIO]:
+        stream = io.BufferedReader(self._file.open_stream(), BATCH_BYTES)
+        try:
+            with io.TextIOWrapper(stream, encoding="utf-8-sig", newline="") as source:
+                yield source
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 30) : error.end + 10]
+            raise ValueError(f"it is not UTF-8, near {near!r}. Save it as UTF-8") from None
+        except RecursionError:
+            raise ValueError("a record is nested too deeply") from None
