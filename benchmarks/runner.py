@@ -54,7 +54,7 @@ def peak_memory_of_ranks(command):
     while command.poll() is None:
         with contextlib.suppress(psutil.Error, OSError, IndexError):
             for process in psutil.Process(command.pid).children(recursive=True):
-                if process.cmdline()[1:3] == ["-m", "tokenmill.launch.supervised"]:
+                if process.cmdline()[1:3] == ["-m", "tokenmill.launch.entry"]:
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     peaks[process.pid] = int(status.split("VmHWM:")[1].split()[0]) / 1024
         time.sleep(0.1)

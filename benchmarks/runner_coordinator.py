@@ -25,7 +25,6 @@ from tokenmill.runtime.display import Display
 from tokenmill.runtime.mailbox import MpiMailbox
 from tokenmill.runtime.messages import Assignment, Chunk, Interrupted, NoMoreRows, Report, Stop, Stopped
 from tokenmill.runtime.options import RunOptions
-from tokenmill.runtime.overseer import Overseer
 
 GPU_ROWS_PER_SECOND = 30_000 / TOKENS  # an 8B model in FP8 on an H100, at 128 tokens in and 128 out
 GPU_CHUNK_ROWS = 2048
@@ -33,29 +32,18 @@ GPU_CHUNK_ROWS = 2048
 GPU_MESSAGES_PER_SECOND = 3 + 3 * GPU_ROWS_PER_SECOND / GPU_CHUNK_ROWS
 
 
-class Nobody(Overseer):
-    def beat(self, committed_rows):
-        pass
-
-    def wants_stop(self):
-        return False
-
-    def conclude(self, outcome):
-        return 0
-
-
 def play_replicas(mailbox, chunk_rows):
     num_chunks = Counter()
     while True:
-        for _, (replica, order) in mailbox.exchange():
-            if isinstance(order, Assignment | Chunk):
-                num_chunks[replica] += isinstance(order, Chunk)
+        for _, (replica, message) in mailbox.exchange():
+            if isinstance(message, Assignment | Chunk):
+                num_chunks[replica] += isinstance(message, Chunk)
                 mailbox.send(0, (replica, Report("running", num_chunks[replica], wanted_sequences=chunk_rows)))
-            elif isinstance(order, NoMoreRows):
+            elif isinstance(message, NoMoreRows):
                 mailbox.send(0, (replica, Interrupted()))
-            elif isinstance(order, Stop):
+            elif isinstance(message, Stop):
                 mailbox.send(0, (replica, Stopped()))
-            elif order is None:
+            elif message is None:
                 return
 
 
@@ -66,22 +54,22 @@ def coordinate(mailbox, folder, num_rows, num_replicas):
     write_input(folder / "prompts.parquet", num_rows, min(num_rows, 100_000), carried_bytes=0)
     marks = {}
 
-    def send(replica, order):
-        if type(order) not in marks:
-            marks[type(order)] = time.process_time(), time.perf_counter()
-        mailbox.send(1, (replica, order))
+    def send(replica, message):
+        if type(message) not in marks:
+            marks[type(message)] = time.process_time(), time.perf_counter()
+        mailbox.send(1, (replica, message))
 
     hosts = [RankHost(f"node{number // 8}") for number in range(num_replicas)]
-    coordinator = Coordinator(load_job(job), RunOptions(), hosts, Nobody(time.time()), Display(quiet=True), send)
+    coordinator = Coordinator(load_job(job), RunOptions(), hosts, None, Display(quiet=True), send)
     thread = threading.Thread(target=coordinator.run)
     thread.start()
     while thread.is_alive():
-        for _, mail in mailbox.exchange():
-            coordinator.event_loop.inbox.put(mail)
+        for _, message in mailbox.exchange():
+            coordinator.event_loop.inbox.put(message)
     mailbox.send(1, (0, None))
     mailbox.exchange()
     cpu_seconds, wall_seconds = (end - start for start, end in zip(marks[Assignment], marks[NoMoreRows], strict=True))
-    return cpu_seconds, wall_seconds, 2 * sum(member.num_chunks for member in coordinator.rank_table.members)
+    return cpu_seconds, wall_seconds, 2 * sum(state.num_chunks for state in coordinator.rank_table.ranks)
 
 
 def main():

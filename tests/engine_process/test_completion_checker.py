@@ -27,9 +27,9 @@ def checker():
 
 
 def test_answers_and_errors_settle_their_rows_and_streamed_tokens_do_not(checker):
-    checker.strike_off(packed())
-    checker.strike_off(packed(line(2, 1, finish_reason=None)))
-    checker.strike_off(packed(line(1, 0), line(1, 1, output_ids=[]), error_completion(0, "refused", "no")))
+    checker.check(packed())
+    checker.check(packed(line(2, 1, finish_reason=None)))
+    checker.check(packed(line(1, 0), line(1, 1, output_ids=[]), error_completion(0, "refused", "no")))
     assert checker.in_flight == {2}
 
 
@@ -52,4 +52,4 @@ def test_answers_and_errors_settle_their_rows_and_streamed_tokens_do_not(checker
 )
 def test_a_breach_is_named(checker, completions, cause):
     with pytest.raises(JobFailed, match=cause):
-        checker.strike_off(completions)
+        checker.check(completions)

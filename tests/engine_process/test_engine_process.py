@@ -96,8 +96,8 @@ def test_nothing_outlives_a_killed_owner(tmp_path):
     stubborn = "trap '' TERM; echo $$ > pid.tmp; mv pid.tmp pid; kill -STOP $$; sleep 100"
     owner = f"""
 import os, pathlib, time
-from tokenmill.engine_process.reaper import KeptProcess
-kept = KeptProcess(["sh", "-c", 'setsid sh -c "$0" & wait', {stubborn!r}], os.environ, pathlib.Path("scratch"))
+from tokenmill.engine_process.reaper import ReapedProcess
+kept = ReapedProcess(["sh", "-c", 'setsid sh -c "$0" & wait', {stubborn!r}], os.environ, pathlib.Path("scratch"))
 time.sleep(100)
 """
     (tmp_path / "scratch").mkdir()

@@ -19,6 +19,7 @@ from support.jobs import (
 from support.processes import watched  # noqa: F401
 from support.slurm import open_mpi  # noqa: F401
 from tokenmill.cluster.mpi import find_mpi
+from tokenmill.runtime.control import ControlFolder
 from tokenmill.store.folder import OutputFolder
 
 pytestmark = pytest.mark.usefixtures("watched")
@@ -112,7 +113,7 @@ def test_a_stop_commits_what_has_finished_and_the_same_command_resumes(tmp_path,
     command = watched.start("run", job)
     next(line for line in command.stdout if "20/100 rows" in line)
     assert not out.parts()
-    out.stop_flag.touch() if how == "flag" else command.send_signal(getattr(signal, how))
+    ControlFolder.of(out).stop_flag.touch() if how == "flag" else command.send_signal(getattr(signal, how))
     assert "same command resumes" in finish(command, status=75, timeout=15)
     assert not watched.processes()
     assert len(read_rows(out.path)) == read_stats(out.path)["rows"] == 20 and not out.success.exists()

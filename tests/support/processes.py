@@ -57,7 +57,7 @@ def _role(argv, variables):
         return "launcher"
     module = argv[2] if argv[1:2] == ["-m"] else None
     rank = variables.get("PMI_RANK") or variables.get("OMPI_COMM_WORLD_RANK")
-    if module == "tokenmill.launch.supervised" or (module == "tokenmill" and rank):
+    if module == "tokenmill.launch.entry" or (module == "tokenmill" and rank):
         return f"rank {rank or 0}"
     return "supervisor" if module == "tokenmill" else _MODULES.get(module, "other")
 

@@ -21,16 +21,16 @@ def run(
     started_at = time.time()
     from tokenmill.cluster.mpi import under_launcher
     from tokenmill.job.load import load_job
-    from tokenmill.launch.launched import join_launched_ranks
+    from tokenmill.launch.entry import run_launched_rank
     from tokenmill.launch.supervisor import run_to_the_end
     from tokenmill.runtime.options import RunOptions
 
-    options = RunOptions(overwrite=overwrite, retry_errors=retry_errors, quiet=quiet)
+    options = RunOptions(overwrite=overwrite, retry_errors=retry_errors, quiet=quiet, started_at=started_at)
     if under_launcher():
-        join_launched_ranks(job_file, overrides or (), options, started_at)
+        run_launched_rank(job_file, overrides or (), options)
     log_to_stderr()
     try:
-        outcome = run_to_the_end(load_job(job_file, overrides or ()), options, started_at)
+        outcome = run_to_the_end(load_job(job_file, overrides or ()), options)
     except KeyboardInterrupt:
         raise StoppedEarly("stopped before the job began") from None
     if outcome.summary and not quiet:

@@ -1,4 +1,4 @@
-"""One life of an engine, as its rank sees it."""
+"""A rank's handle on one engine process, from its start to its end."""
 
 import contextlib
 import dataclasses
@@ -19,20 +19,18 @@ import pyarrow as pa
 from tokenmill.cluster.engine_command import engine_command
 from tokenmill.cluster.placement import Place
 from tokenmill.engine_process.channel import (
-    MESSAGE,
     SETUP_VARIABLE,
     Broken,
     Cancel,
     Channel,
     Frame,
     Loaded,
-    Message,
     Poll,
     Submit,
     encode_setup,
 )
 from tokenmill.engine_process.clock import WatchClock
-from tokenmill.engine_process.reaper import KeptProcess, make_scratch
+from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import JobFailed
 from tokenmill.executors.protocol import Blueprint, ExecutorStats, Limits, Setup
 
@@ -49,7 +47,7 @@ class EngineFailure(JobFailed):
 
 
 class EngineClient:
-    """Starts the engine and returns at once. `wake` is called, from another thread, when `collect` has news."""
+    """Starts the engine and returns at once. `wake` is called, from another thread, when `collect` has something."""
 
     def __init__(
         self, setup: Setup, blueprint: Blueprint, place: Place, log: Path | None, wake: Callable[[], None]
@@ -57,13 +55,13 @@ class EngineClient:
         self.limits: Limits | None = None
         """None until the engine has loaded."""
         self.stats = ExecutorStats()
-        self.num_orders = 0
+        self.num_sent = 0
         """The calls of `submit` and `cancel` so far."""
-        self.num_orders_obeyed = 0
+        self.num_applied = 0
         """How many of them `stats` reflects."""
         self._settings, self._wake = setup.engine, wake
         self._inbox: queue.SimpleQueue[Frame] = queue.SimpleQueue()
-        self._channel: Channel[Message] | None = None
+        self._channel: Channel | None = None
         self._failure: EngineFailure | None = None
         self._clock = WatchClock()
         self._progressed_at, self._had_work = 0.0, False
@@ -81,16 +79,16 @@ class EngineClient:
             command = engine_command(place, dataclasses.replace(blueprint, environment=environment), argv, scratch)
             self._log = on_failure.enter_context(_open_log(log))
             self._log_start = self._log.tell()
-            self._process = KeptProcess(command.argv, command.environment, scratch, self._log)
+            self._process = ReapedProcess(command.argv, command.environment, scratch, self._log)
             on_failure.pop_all()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
 
     def submit(self, requests: pa.RecordBatch) -> None:
-        self._order(Submit(), requests)
+        self._send(Submit(), requests)
 
     def cancel(self, rows: list[int]) -> None:
-        self._order(Cancel(rows=rows), None)
+        self._send(Cancel(rows=rows), None)
 
     def collect(self, *, has_work: bool) -> list[pa.RecordBatch]:
         """The completions that have arrived. Once there are no more from an engine that is lost, `EngineFailure`."""
@@ -108,16 +106,16 @@ class EngineClient:
             elif isinstance(message, Poll):
                 if completions is not None or _work_done(message.stats) != _work_done(self.stats):
                     self._progressed_at = now
-                self.stats, self.num_orders_obeyed = message.stats, message.num_orders
+                self.stats, self.num_applied = message.stats, message.num_applied
                 batches += [] if completions is None else [completions]
             elif isinstance(message, Broken):
                 refused = message.job_is_at_fault and self.limits is None
                 self._fail(message.cause if refused else f"the engine failed: {message.cause}", job_is_at_fault=refused)
             else:
                 self._fail_by_exit(self._process.wait(_EXIT_SECONDS))
-        if status is not None and self._listener_is_unanswered():
+        if status is not None and self._never_connected():
             self._fail_by_exit(status)
-        self._judge_silence(now - self._progressed_at)
+        self._check_progress(now - self._progressed_at)
         if self._failure and not batches:
             raise self._failure
         return batches
@@ -140,26 +138,26 @@ class EngineClient:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             connection, _ = self._listener.accept()
-            self._channel = Channel(connection, self._deliver, MESSAGE)
+            self._channel = Channel(connection, self._deliver)
 
     def _deliver(self, frame: Frame) -> None:
         self._inbox.put(frame)
         self._wake()
 
-    def _listener_is_unanswered(self) -> bool:
-        """An engine that connected before it died has last words on their way."""
+    def _never_connected(self) -> bool:
+        """An engine that connected before it died may have sent the cause."""
         self._acceptor.join(0.1)
         return self._channel is None
 
-    def _order(self, message: Submit | Cancel, batch: pa.RecordBatch | None) -> None:
+    def _send(self, message: Submit | Cancel, batch: pa.RecordBatch | None) -> None:
         if self._listener.fileno() < 0:
             raise EngineFailure("the engine has been closed")
         self._acceptor.join()
         assert self._channel, "the engine has not loaded"
         self._channel.send(message, batch)
-        self.num_orders += 1
+        self.num_sent += 1
 
-    def _judge_silence(self, seconds: float) -> None:
+    def _check_progress(self, seconds: float) -> None:
         if self.limits is None and seconds > self._settings.load_seconds:
             cause = f"the engine did not load within {self._settings.load_seconds:g} s (engine.load_seconds)"
             self._fail(cause, is_worth_a_restart=False)

@@ -19,7 +19,7 @@ class CompletionChecker:
         self._schema = completion_schema(sampling)
         self._num_samples = sampling.num_samples if sampling.columns.keys().isdisjoint({"n", "beam_width"}) else None
 
-    def strike_off(self, completions: pa.RecordBatch) -> None:
+    def check(self, completions: pa.RecordBatch) -> None:
         """Check what `poll` returned. Each check is on whole columns, as the GPU may be waiting."""
         if not isinstance(completions, pa.RecordBatch) or (len(completions) and completions.schema != self._schema):
             raise JobFailed("the executor's poll must return a RecordBatch of completion_schema: use pack_completions")

@@ -1,4 +1,4 @@
-"""A thread's mail."""
+"""A queue of messages for one thread."""
 
 import queue
 from typing import Generic, TypeVar

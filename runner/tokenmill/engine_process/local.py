@@ -21,11 +21,11 @@ class LocalEngine:
 
     def __init__(self, setup: Setup, blueprint: Blueprint, place: Place, log: Path | None) -> None:
         """Returns once the engine has loaded. Its output is appended to `log`."""
-        self._news = threading.Event()
+        self._wake = threading.Event()
         self._nothing = pa.RecordBatch.from_pylist([], schema=completion_schema(setup.sampling))
         self._in_flight: set[int] = set()
         self._arrived: list[pa.RecordBatch] = []
-        self._client = EngineClient(setup, blueprint, place, log, self._news.set)
+        self._client = EngineClient(setup, blueprint, place, log, self._wake.set)
         try:
             while self._client.limits is None:
                 self._listen(_WATCH_SECONDS)
@@ -69,12 +69,12 @@ class LocalEngine:
         self._client.close(CLOSE_SECONDS)
 
     def _catch_up(self) -> None:
-        while self._client.num_orders_obeyed < self._client.num_orders:
+        while self._client.num_applied < self._client.num_sent:
             self._listen(_WATCH_SECONDS)
 
     def _listen(self, timeout_seconds: float) -> None:
-        self._news.wait(timeout_seconds)
-        self._news.clear()
+        self._wake.wait(timeout_seconds)
+        self._wake.clear()
         for batch in self._client.collect(has_work=bool(self._in_flight)):
             self._arrived.append(batch)
             self._in_flight.difference_update(batch["row"].filter(batch["finish_reason"].is_valid()).to_pylist())

@@ -25,7 +25,7 @@ import psutil
 from tokenmill.engine_process.imports import with_our_imports
 
 _GRACE_SECONDS = 3.0  # between SIGTERM and SIGKILL: a launcher needs it to end its workers on other nodes
-_SCRATCH_VARIABLE = "TOKENMILL_SCRATCH"  # a kept command's own keepers work inside its folder, so that theirs go too
+_SCRATCH_VARIABLE = "TOKENMILL_SCRATCH"  # scratch folders nest, so that removing the outermost removes all
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -35,7 +35,7 @@ def make_scratch() -> Path:
     return Path(tempfile.mkdtemp(prefix="tokenmill-", dir=os.environ.get(_SCRATCH_VARIABLE, parent)))
 
 
-class KeptProcess:
+class ReapedProcess:
     """The owner's handle on a command under a reaper. Both are out of reach of the terminal's Ctrl-C."""
 
     def __init__(
@@ -72,7 +72,7 @@ class KeptProcess:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def keep(argv: Sequence[str]) -> int:
+def run_and_reap(argv: Sequence[str]) -> int:
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
@@ -121,6 +121,6 @@ def _prctl(option: int, value: int) -> None:
 
 if __name__ == "__main__":
     try:
-        sys.exit(keep(sys.argv[2:]))
+        sys.exit(run_and_reap(sys.argv[2:]))
     finally:
         shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -14,7 +14,6 @@ import time
 import traceback
 
 from tokenmill.engine_process.channel import (
-    MESSAGE,
     SETUP_VARIABLE,
     Broken,
     Cancel,
@@ -22,7 +21,6 @@ from tokenmill.engine_process.channel import (
     Closed,
     Frame,
     Loaded,
-    Message,
     Poll,
     decode_setup,
 )
@@ -34,15 +32,15 @@ from tokenmill.executors.backends import get_backend
 from tokenmill.executors.protocol import Executor, leads
 from tokenmill.job.sampling import Sampling
 
-_PULSE_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its workers alive and notices dead ones
 
 
-def serve(executor: Executor, channel: Channel[Message], inbox: Inbox[Frame], sampling: Sampling) -> None:
+def serve(executor: Executor, channel: Channel, inbox: Inbox[Frame], sampling: Sampling) -> None:
     """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
     checker = CompletionChecker(sampling)
     in_flight = checker.in_flight
-    num_orders, pulsed_at = 0, 0.0
+    num_applied, sent_at = 0, 0.0
     while True:
         for message, requests in inbox.take_all(0 if in_flight else _IDLE_SECONDS):
             if isinstance(message, Closed):
@@ -53,18 +51,18 @@ def serve(executor: Executor, channel: Channel[Message], inbox: Inbox[Frame], sa
             elif requests is not None:
                 executor.submit(requests)
                 in_flight.update(requests["row"].to_numpy().tolist())
-            num_orders += 1
-        completions = executor.poll(_PULSE_SECONDS if in_flight else 0)
-        checker.strike_off(completions)
-        if len(completions) or not in_flight or time.monotonic() - pulsed_at >= _PULSE_SECONDS:
-            channel.send(Poll(stats=executor.stats(), num_orders=num_orders), completions or None)
-            pulsed_at = time.monotonic()
+            num_applied += 1
+        completions = executor.poll(_POLL_SECONDS if in_flight else 0)
+        checker.check(completions)
+        if len(completions) or not in_flight or time.monotonic() - sent_at >= _POLL_SECONDS:
+            channel.send(Poll(stats=executor.stats(), num_applied=num_applied), completions or None)
+            sent_at = time.monotonic()
 
 
-def _connect(path: str, inbox: Inbox[Frame]) -> Channel[Message]:
+def _connect(path: str, inbox: Inbox[Frame]) -> Channel:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
-    return Channel(connection, inbox.put, MESSAGE)
+    return Channel(connection, inbox.put)
 
 
 def main(socket_path: str) -> None:

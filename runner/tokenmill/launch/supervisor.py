@@ -7,22 +7,22 @@ import math
 import shutil
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from pydantic import ValidationError
 
 from tokenmill.cluster.mpi import rank_command
 from tokenmill.cluster.placement import RankHost, local_hosts
 from tokenmill.engine_process.clock import WatchClock
-from tokenmill.engine_process.reaper import KeptProcess, make_scratch
+from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
-from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
-from tokenmill.launch.supervised import Desk, Orders
+from tokenmill.launch.entry import supervised_rank_argv
+from tokenmill.runtime import timeouts
+from tokenmill.runtime.control import STOP_SIGNALS, ControlFolder, HeartbeatWatcher, catch_signals, frozen
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.outcome import Outcome
 from tokenmill.store.folder import OutputFolder
@@ -31,26 +31,22 @@ log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_STARTS = 4
 _WATCH_SECONDS = 0.02
-_SILENCE_MARGIN_SECONDS = 6.0  # other ranks notice a frozen rank 0 first, and commit before they leave
-_FIRST_BEAT_MARGIN_SECONDS = 20.0
-_STOP_SECONDS = 15.0
-_PARTING_SECONDS = 12.0
 _LOST = "a rank or its launcher was lost"
 
 
 def supervise(job: Job, options: RunOptions | None = None) -> dict[str, Any]:
     """The stats of a job that went well. Any other outcome is raised."""
-    return run_to_the_end(job, options or RunOptions(), time.time()).unwrap()
+    return run_to_the_end(job, options or RunOptions()).unwrap()
 
 
-def run_to_the_end(job: Job, options: RunOptions, started_at: float) -> Outcome:
+def run_to_the_end(job: Job, options: RunOptions) -> Outcome:
     num_ranks, out = _count_ranks(job, options), OutputFolder(job.output.path)
     fruitless_starts, most_rows, has_begun = 0, 0, False
     with _counting_stop_signals() as stop_signals:
         while True:
-            with Ranks(job, num_ranks, Orders(options=options, started_at=started_at)) as ranks:
+            with Ranks(job, num_ranks, options) as ranks:
                 outcome = ranks.watch(stop_signals)
-            was_asked_to_stop = stop_signals or out.stop_flag.exists()
+            was_asked_to_stop = stop_signals or ControlFolder.of(out).stop_flag.exists()
             if outcome.exit_status != StoppedEarly.exit_status or (outcome.is_final and was_asked_to_stop):
                 return outcome
             # Ranks also stop unasked when their launcher, or one of them, dies.
@@ -58,7 +54,8 @@ def run_to_the_end(job: Job, options: RunOptions, started_at: float) -> Outcome:
             if ranks.committed_rows is not None:
                 options, has_begun = dataclasses.replace(options, overwrite=False, retry_errors=False), True
             fruitless_starts = 0 if (ranks.committed_rows or 0) > most_rows else fruitless_starts + 1
-            most_rows, started_at = max(most_rows, ranks.committed_rows or 0), time.time()
+            most_rows = max(most_rows, ranks.committed_rows or 0)
+            options = dataclasses.replace(options, started_at=time.time())
             if stop_signals or fruitless_starts == MAX_FRUITLESS_STARTS:
                 break
             log.warning("%s. Starting the ranks again", cause)
@@ -89,16 +86,12 @@ def _count_ranks(job: Job, options: RunOptions) -> int:
 
 @contextlib.contextmanager
 def _counting_stop_signals() -> Iterator[list[int]]:
-    received: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP) if is_main else ()
-    before = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in numbers
-        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)  # nohup
-    }
+    numbers = [*STOP_SIGNALS] if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.getsignal(number) for number in numbers}
     try:
-        yield received
+        yield catch_signals(numbers)
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -107,20 +100,17 @@ def _counting_stop_signals() -> Iterator[list[int]]:
 class Ranks:
     """One start of the ranks. Leaving the context ends whatever is left of them."""
 
-    def __init__(self, job: Job, num_ranks: int, orders: Orders) -> None:
-        self.committed_rows: int | None = None
-        """None until their attempt has begun."""
+    def __init__(self, job: Job, num_ranks: int, options: RunOptions) -> None:
         self._stall_seconds = job.engine.stall_seconds
-        self._desk = desk = Desk(make_scratch())
+        self._control = control = ControlFolder(make_scratch())
         with contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, desk.folder, ignore_errors=True)
-            desk.job.write_text(dump_job(job), encoding="utf-8")
-            desk.orders.write_text(orders.model_dump_json())
-            self._heartbeat = stack.enter_context(desk.heartbeat.open("w+b", buffering=0))
-            self._outcome = stack.enter_context(desk.outcome.open("w+b", buffering=0))
-            argv = [sys.executable, "-m", "tokenmill.launch.supervised", str(desk.folder)]
-            command = rank_command(num_ranks, argv, desk.folder)
-            self._process = KeptProcess(command.argv, command.environment, desk.folder)
+            stack.callback(shutil.rmtree, control.path, ignore_errors=True)
+            # The reaper removes the folder as soon as the ranks end, so what is read from it is opened beforehand.
+            self._heartbeat = HeartbeatWatcher(control, self._stall_seconds, timeouts.FIRST_BEAT_MARGIN)
+            stack.callback(self._heartbeat.close)
+            self._outcome = stack.enter_context(control.outcome.open("w+b", buffering=0))
+            command = rank_command(num_ranks, supervised_rank_argv(job, options, control), control.path)
+            self._process = ReapedProcess(command.argv, command.environment, control.path)
             stack.callback(self._process.end)
             self._cleanup = stack.pop_all()
 
@@ -130,35 +120,32 @@ class Ranks:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
+    @property
+    def committed_rows(self) -> int | None:
+        return self._heartbeat.committed_rows
+
     def watch(self, stop_signals: list[int]) -> Outcome:
-        """Only rank 0's own word counts: a launcher may exit with any status, or not at all."""
-        clock, last_beat = WatchClock(), b""
-        frozen_at, stop_by = self._stall_seconds + _FIRST_BEAT_MARGIN_SECONDS, math.inf
+        """Only the outcome that rank 0 writes counts: a launcher may exit with any status, or not at all."""
+        clock, stop_by = WatchClock(), math.inf
         while True:
-            has_ended, now = self._process.wait(_WATCH_SECONDS) is not None, clock.now()
-            if (beat := _read(self._heartbeat)) != last_beat:
-                last_beat, frozen_at = beat, now + self._stall_seconds + _SILENCE_MARGIN_SECONDS
-                self.committed_rows = rows if (rows := int(beat.split()[1])) >= 0 else None
+            has_ended = self._process.wait(_WATCH_SECONDS) is not None
+            is_frozen, now = self._heartbeat.is_frozen(), clock.now()
             with contextlib.suppress(ValidationError):  # missing, or half written
-                outcome = Outcome.model_validate_json(_read(self._outcome))
-                self._process.wait(_PARTING_SECONDS)
+                self._outcome.seek(0)
+                outcome = Outcome.model_validate_json(self._outcome.read())
+                self._process.wait(timeouts.SUPERVISED_EXIT)
                 return outcome
             if stop_signals and stop_by == math.inf:
-                stop_by = now + _STOP_SECONDS
+                stop_by = now + timeouts.SUPERVISED_STOP
                 with contextlib.suppress(OSError):
-                    self._desk.stop_flag.touch()
+                    self._control.stop_flag.touch()
             if has_ended:
                 return _loss(_LOST)
             if now > stop_by or stop_signals.count(signal.SIGINT) > 1:
                 return _loss("the ranks did not stop in time")
-            if now > frozen_at:
-                who = f"rank 0 on {socket.gethostname()}" if last_beat else "a rank or its launcher"
-                return _loss(f"{who} is frozen, silent for over {self._stall_seconds:g} s (engine.stall_seconds)")
-
-
-def _read(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    return file.read()
+            if is_frozen:
+                who = f"rank 0 on {socket.gethostname()}" if self._heartbeat.has_beaten else "a rank or its launcher"
+                return _loss(f"{who} {frozen(self._stall_seconds)}")
 
 
 def _loss(message: str) -> Outcome:

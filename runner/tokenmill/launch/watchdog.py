@@ -1,49 +1,45 @@
 """Ends a frozen rank 0 that has no other rank, supervisor or batch script to notice.
 
-python -m tokenmill.launch.watchdog PID SECONDS
+python -m tokenmill.launch.watchdog CONTROL_FOLDER PID STALL_SECONDS
 """
 
-import contextlib
-import math
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
-from tokenmill.engine_process.clock import WatchClock
 from tokenmill.engine_process.imports import with_our_imports
-
-_MARGIN_SECONDS = 6.0  # for the rank to leave MPI, after its last beat
-
-
-class Watchdog:
-    """Watches from the first `feed` on, and goes when this process does."""
-
-    def __init__(self, stall_seconds: float) -> None:
-        argv = [sys.executable, "-m", __name__, str(os.getpid()), str(stall_seconds)]
-        watched, self._pipe = os.pipe()
-        os.set_blocking(self._pipe, False)
-        self._process = subprocess.Popen(argv, env=with_our_imports(os.environ), stdin=watched, start_new_session=True)
-        os.close(watched)
-
-    def feed(self) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self._pipe, b".")
+from tokenmill.engine_process.reaper import make_scratch
+from tokenmill.runtime.control import ControlFolder, HeartbeatWatcher, catch_signals, frozen
 
 
-def watch(pid: int, stall_seconds: float) -> None:
-    clock, deadline = WatchClock(), math.inf
-    while clock.now() < deadline:
-        if select.select([sys.stdin], [], [], 0.5)[0]:
-            if not os.read(0, 4096):
-                return
-            deadline = clock.now() + stall_seconds + _MARGIN_SECONDS
-    silence = f"silent for over {stall_seconds:g} s (engine.stall_seconds)"
-    print(f"tokenmill: rank 0 on {socket.gethostname()} is frozen, {silence}: ending it", file=sys.stderr, flush=True)
-    os.kill(pid, signal.SIGKILL)
+def start_watchdog(stall_seconds: float) -> ControlFolder:
+    """It watches this process from its first beat on. When this process ends, it goes and removes the folder."""
+    control = ControlFolder(make_scratch())
+    argv = [sys.executable, "-m", __name__, str(control.path), str(os.getpid()), str(stall_seconds)]
+    read_end, _write_end = os.pipe()  # left open until this process ends
+    subprocess.Popen(argv, env=with_our_imports(os.environ), stdin=read_end, start_new_session=True)
+    os.close(read_end)
+    return control
+
+
+def _watch(control: ControlFolder, pid: int, stall_seconds: float) -> None:
+    watcher = HeartbeatWatcher(control, stall_seconds)
+    while not select.select([sys.stdin], [], [], 0.5)[0]:
+        if watcher.is_frozen():
+            message = f"tokenmill: rank 0 on {socket.gethostname()} {frozen(stall_seconds)}: ending it"
+            print(message, file=sys.stderr, flush=True)
+            os.kill(pid, signal.SIGKILL)
+            return
 
 
 if __name__ == "__main__":
-    watch(int(sys.argv[1]), float(sys.argv[2]))
+    catch_signals()  # Slurm sends them to every process of a step
+    try:
+        _watch(ControlFolder(Path(sys.argv[1])), int(sys.argv[2]), float(sys.argv[3]))
+    finally:
+        shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -9,9 +9,9 @@ from tokenmill.rows.plan import Plan
 
 MAX_CHUNK_SEQUENCES = 8192
 MAX_CHUNK_BYTES = 8 << 20
-_CHUNKS_PER_SHARE = 8  # a replica has up to two chunks waiting, which one at a quarter of the speed can still finish
+_CHUNKS_PER_SHARE = 8  # two chunks wait, so a replica at a quarter of the speed still finishes within its share's time
 _FINEST_CHUNKS_PER_SHARE = 64
-_CHUNKS_PER_BATCH, _APPETITE_SECONDS = 4, 2.0
+_CHUNKS_PER_BATCH, _DEMAND_SECONDS = 4, 2.0
 _PACE_WAVES, _PACE_SECONDS = 2, 10.0
 
 
@@ -66,19 +66,25 @@ class Dispatcher:
         self._num_paces += bool(load.pace) - bool(before.pace)
 
     def cut(self, replica: int, wanted_sequences: int, num_replicas: int) -> Cut | None:
-        """None for a replica that holds its share of the unfinished work, which goes by its pace.
+        """The replica's next chunk, or None if it already holds more than its share.
 
-        So the first to load cannot take all of a short job, and a slow one leaves the last rows to the others.
+            speed = its pace / the mean pace
+            fraction = min(speed, speed ** 2) / replicas
+            share = fraction * (the cost not yet handed out + the cost that all replicas hold)
+            the chunk's cost <= max(fraction * the cost not yet handed out / 8, share / 64)
+
+        So the first replica to load cannot take all of a short job, and a slow one leaves the last rows to the others.
+        The square is because a slow replica also takes longer over each row, however few it holds.
         """
         load = self._loads.get(replica, Load())
         speed = load.pace * self._num_paces / self._total_pace if load.pace else 1
-        fraction = min(speed, speed**2) / num_replicas  # a slow one is slow on each row too, however few it holds
+        fraction = min(speed, speed**2) / num_replicas
         unread = (self._num_rows - self._rows_seen) * self._cost_seen / self._rows_seen
-        unhanded = self._totals[0, -1] - self._totals[0, self._position] + unread
-        share = fraction * (unhanded + max(0, self._total_held))
+        unassigned = self._totals[0, -1] - self._totals[0, self._position] + unread
+        share = fraction * (unassigned + max(0, self._total_held))
         if load.held > share:
             return None
-        cost = max(fraction * unhanded / _CHUNKS_PER_SHARE, share / _FINEST_CHUNKS_PER_SHARE)
+        cost = max(fraction * unassigned / _CHUNKS_PER_SHARE, share / _FINEST_CHUNKS_PER_SHARE)
         sequences = min(wanted_sequences, MAX_CHUNK_SEQUENCES)
         limits = (cost if num_replicas > 1 else math.inf, sequences, MAX_CHUNK_BYTES)
 
@@ -116,12 +122,15 @@ class Demand:
 
     def note_finished(self, num_sequences: float, cost: float, now: float) -> None:
         self._finished_cost += cost
-        self._recently_finished *= math.exp((self._noted_at - now) / _APPETITE_SECONDS)
+        self._recently_finished *= math.exp((self._noted_at - now) / _DEMAND_SECONDS)
         self._recently_finished += num_sequences
         self._noted_at = now
 
     def load(self, held_cost: float) -> Load:
-        """The pace is that of the last few waves of rows. The first to finish say little."""
+        """The pace is cost finished / seconds, over the last 10 s or twice the held cost, whichever is longer.
+
+        It is unknown until twice the held cost has finished, as the first rows to finish are the short ones.
+        """
         seconds, enough = self._noted_at - self._began_at, _PACE_WAVES * held_cost
         if self._has_pace or (seconds > 0 and self._finished_cost > enough):
             self._has_pace = True
@@ -131,9 +140,9 @@ class Demand:
         return Load(held_cost)
 
     def wanted_sequences(self, waiting_sequences: float, max_batch_size: int, sequences_per_row: float) -> int:
-        """The last few seconds' work, and at least a part of a batch.
+        """What it finished in the last two seconds, and at least a quarter of a batch for each sample of a row.
 
-        The samples of a row free their places together, so rows with many call for a whole batch in reserve.
+        The samples of a row free their places together, so with four or more a whole batch is kept waiting.
         """
         if waiting_sequences >= self.reserve:
             return 0

@@ -34,7 +34,7 @@ class MpiMailbox:
         self._outbox.put((rank, message))
 
     def exchange(self) -> list[tuple[int, Any]]:
-        """Move the mail, and return what has arrived with its senders. A frozen peer delays only its own messages."""
+        """Send, and return what has arrived with its senders. A frozen peer delays only its own messages."""
         arrived = []
         is_transferring = self._sending or self._receiving
         for rank, message in self._outbox.take_all(_TRANSFER_POLL_SECONDS if is_transferring else self._idle_seconds):

@@ -1,6 +1,7 @@
 """How one run of a job goes, apart from what the job file says."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,5 @@ class RunOptions:
     """Show only warnings."""
     warmup: Warmup | None = None
     """What each replica runs first. No row is handed out until all have."""
+    started_at: float = field(default_factory=time.time)
+    """The start-up time counts from here."""

@@ -53,21 +53,6 @@ class OutputFolder:
         return self.path / ".tokenmill"
 
     @property
-    def stop_flag(self) -> Path:
-        """While this file exists, a run commits what it has and stops."""
-        return self.state / "stop"
-
-    @property
-    def exit_status(self) -> Path:
-        """tokenmill's own exit status, which launchers do not pass on faithfully."""
-        return self.state / "exit-status"
-
-    @property
-    def heartbeat(self) -> Path:
-        """Touched while the coordinator makes progress, for whoever started it."""
-        return self.state / "heartbeat"
-
-    @property
     def attempts(self) -> Path:
         return self.state / "attempts"
 
@@ -92,9 +77,6 @@ class OutputFolder:
     def create(self) -> None:
         for folder in (self.state, self.logs):
             folder.mkdir(parents=True, exist_ok=True)
-
-    def write_exit_status(self, status: int) -> None:
-        self.exit_status.write_text(f"{status}\n")
 
 
 def author_of(part: Path) -> tuple[int, int]:

@@ -14,6 +14,8 @@ from tokenmill.cluster.gpus import Gpu
 from tokenmill.cluster.placement import RankHost
 from tokenmill.errors import InvalidJob
 from tokenmill.job.spec import Job
+from tokenmill.runtime import timeouts
+from tokenmill.runtime.control import ControlFolder
 from tokenmill.store.claim import SUBMISSION_VARIABLE
 from tokenmill.store.folder import OutputFolder
 
@@ -153,6 +155,7 @@ def _environment(submission: Submission) -> dict[str, str]:
 
 def _variables(submission: Submission) -> dict[str, object]:
     job, out, allocation = submission.job, submission.out, submission.allocation
+    control = ControlFolder.of(out)
     python = job.slurm.python or ("python3" if job.slurm.container else sys.executable)
     return {
         "submission": submission.folder,
@@ -160,14 +163,14 @@ def _variables(submission: Submission) -> dict[str, object]:
         "job_id_file": submission.job_id_file,
         "parts": out.data,
         "manifest": out.manifest,
-        "stop_flag": out.stop_flag,
-        "status_file": out.exit_status,
-        "heartbeat": out.heartbeat,
+        "stop_flag": control.stop_flag,
+        "status_file": control.exit_status,
+        "heartbeat": control.heartbeat,
         "may_requeue": "yes" if job.slurm.requeue else "no",
         "max_idle_attempts": job.slurm.max_idle_attempts,
         "drain_seconds": job.slurm.effective_drain_seconds,
         "load_seconds": math.ceil(job.engine.load_seconds),
-        "stall_seconds": math.ceil(job.engine.stall_seconds),
+        "frozen_seconds": math.ceil(job.engine.stall_seconds + timeouts.BATCH_SCRIPT_MARGIN),
         "step_options": [
             f"--mpi={submission.mpi_plugin}",
             f"--cpus-per-task={allocation.cpus_per_task}",

@@ -69,8 +69,7 @@ run_step() {
         [[ -n $terminated ]] && return
         serve_step_requests
         latest_beat=$({ stat --format=%y - <"$heartbeat"; } 2>/dev/null) # opening it sees through NFS's cache
-        # Ten seconds' margin: other ranks notice first, and commit before they leave.
-        [[ $latest_beat != "$beat" ]] && beat=$latest_beat patience=$((stall_seconds * 2 + 20))
+        [[ $latest_beat != "$beat" ]] && beat=$latest_beat patience=$((frozen_seconds * 2))
         if [[ -n $drain_began ]]; then
             touch "$stop_flag"
             ((SECONDS > drain_began + drain_seconds * 3 / 4)) && say "the ranks did not stop in time" && break

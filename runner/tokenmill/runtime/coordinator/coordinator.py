@@ -19,6 +19,7 @@ from tokenmill.report.format import counted, percent
 from tokenmill.report.summary import summarize
 from tokenmill.rows.feed import planned_windows
 from tokenmill.rows.plan import Plan
+from tokenmill.runtime.control import ControlFolder
 from tokenmill.runtime.coordinator.event_loop import EventLoop
 from tokenmill.runtime.coordinator.rank_table import RanksLost, RankTable
 from tokenmill.runtime.dispatch import Dispatcher
@@ -26,7 +27,6 @@ from tokenmill.runtime.display import Display
 from tokenmill.runtime.messages import Assignment, Chunk
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.outcome import Outcome
-from tokenmill.runtime.overseer import Overseer
 from tokenmill.runtime.preflight import Preflight, preflight
 from tokenmill.stats.compile import Stats
 from tokenmill.store.attempt import Attempt, begin_attempt
@@ -44,62 +44,62 @@ class Coordinator:
         job: Job,
         options: RunOptions,
         hosts: Sequence[RankHost],
-        overseer: Overseer,
+        control: ControlFolder | None,
         display: Display,
         send: Callable[[int, object], None],
     ) -> None:
         self.rank_table = RankTable([host.node for host in hosts], send)
-        self.event_loop = EventLoop(self.rank_table, overseer, display, job.engine.stall_seconds)
-        self._job, self._options, self._hosts, self._started_at = job, options, hosts, overseer.started_at
+        self.event_loop = EventLoop(self.rank_table, control, display, job.engine.stall_seconds)
+        self._job, self._options, self._hosts = job, options, hosts
 
     def run(self) -> Outcome:
         event_loop, attempt, failure = self.event_loop, None, None
         with ExitStack() as claim:
             try:
-                ready = event_loop.wait_for(
+                checked = event_loop.wait_for(
                     event_loop.in_thread(partial(preflight, self._job, self._options, self._hosts))
                 )
-                attempt = event_loop.wait_for(event_loop.in_thread(partial(self._begin, ready, claim)))
+                attempt = event_loop.wait_for(event_loop.in_thread(partial(self._begin, checked, claim)))
                 event_loop.watch(attempt)
-                self._start_replicas(attempt, ready)
-                self._run_rounds(attempt, ready.dataset)
+                self._start_replicas(attempt, checked)
+                self._run_rounds(attempt, checked.dataset)
             except TokenmillError as error:
                 failure = error
             event_loop.stop_ranks()
             return (
-                event_loop.run_uninterrupted(partial(self._sum_up, attempt, failure))
+                event_loop.run_uninterrupted(partial(self._conclude, attempt, failure))
                 if attempt
                 else Outcome.of(failure)
             )
 
-    def _begin(self, ready: Preflight, claim: ExitStack) -> Attempt:
+    def _begin(self, checked: Preflight, claim: ExitStack) -> Attempt:
         beginning = begin_attempt(
             self._job,
-            ready.fingerprint,
-            ready.dataset.num_rows,
+            checked.fingerprint,
+            checked.dataset.num_rows,
             len(self._hosts),
             overwrite=self._options.overwrite,
             retry_errors=self._options.retry_errors,
-            started_at=self._started_at,
-            tokenizer_folder=ready.resolved.setup.model.tokenizer_folder,
+            started_at=self._options.started_at,
+            tokenizer_folder=checked.resolved.setup.model.tokenizer_folder,
         )
         attempt = claim.enter_context(beginning)
         attempt.out.create()
         if SUBMISSION_VARIABLE not in os.environ:  # a batch script clears the flag itself, and may just have set it
-            attempt.out.stop_flag.unlink(missing_ok=True)
+            ControlFolder.of(attempt.out).stop_flag.unlink(missing_ok=True)
         return attempt
 
-    def _start_replicas(self, attempt: Attempt, ready: Preflight) -> None:
-        done, num_rows = len(attempt.committed), ready.dataset.num_rows
+    def _start_replicas(self, attempt: Attempt, checked: Preflight) -> None:
+        done, num_rows = len(attempt.committed), checked.dataset.num_rows
         if done == num_rows:
             log.info("every row is there already")
             return
         if done:
             log.info("resuming, with %s of %s done", f"{done:,}", counted(num_rows, "row"))
-        for note in ready.notes:
+        for note in checked.notes:
             log.info("%s", note)
-        shared = (self._job, ready.resolved.setup, ready.resolved.blueprint, ready.dataset.layout)
-        for rank, place in enumerate(ready.resolved.placement.places):
+        shared = (self._job, checked.resolved.setup, checked.resolved.blueprint, checked.dataset.layout)
+        for rank, place in enumerate(checked.resolved.placement.places):
             if place:
                 self.rank_table.assign(rank, Assignment(*shared, place, attempt.staging(rank), self._options.warmup))
 
@@ -110,24 +110,24 @@ class Coordinator:
             situations[situation := (num_missing, len(self.rank_table.working))] += 1
             if situations[situation] > _MAX_FRUITLESS_ROUNDS:
                 raise JobFailed(f"{counted(num_missing, 'row')} keep going missing from {attempt.out.data}")
-            self.rank_table.insist_on_a_replica()
+            self.rank_table.require_a_replica()
             windows = planned_windows(dataset, self._job, attempt.committed.missing, num_missing)
             dispatcher = Dispatcher(num_missing)
             upcoming = self.event_loop.in_thread(partial(next, windows, None))
             while planned := self.event_loop.wait_for(upcoming, self._job.engine.load_seconds):
                 upcoming = self.event_loop.in_thread(partial(next, windows, None))
-                self._hand_out(dispatcher, *planned)
+                self._dispatch(dispatcher, *planned)
                 del planned  # before the wait for the next, to free its memory
             self._wait_until_settled()
             self.event_loop.run_uninterrupted(attempt.scan)
 
-    def _hand_out(self, dispatcher: Dispatcher, window: pa.Table, plan: Plan) -> None:
+    def _dispatch(self, dispatcher: Dispatcher, window: pa.Table, plan: Plan) -> None:
         rank_table = self.rank_table
         dispatcher.open_window(plan)
         while dispatcher.has_rows:
             while not rank_table.asking or (self._options.warmup and rank_table.is_any_loading):
                 self.event_loop.poll()
-                rank_table.insist_on_a_replica()
+                rank_table.require_a_replica()
             while rank_table.new_loads:
                 dispatcher.note_load(*rank_table.new_loads.popitem())
             rank = next(iter(rank_table.asking))
@@ -140,17 +140,17 @@ class Coordinator:
         rank_table, limit = self.rank_table, self._job.engine.stall_seconds
         rank_table.announce_no_more_rows()
         others_busy_at = rank_table.clock.now()
-        while unsettled := [member for member in rank_table.working.values() if not member.is_settled]:
-            if any(each.has_engine for each in unsettled) or not any(
-                each.has_engine for each in rank_table.working.values()
+        while unsettled := [state for state in rank_table.working.values() if not state.is_settled]:
+            if any(state.has_engine for state in unsettled) or not any(
+                state.has_engine for state in rank_table.working.values()
             ):
                 others_busy_at = rank_table.clock.now()
             elif rank_table.clock.now() - others_busy_at > limit:
-                for member in unsettled:
-                    self.event_loop.give_up(member, f"is still loading {limit:g} s after the others finished")
+                for state in unsettled:
+                    self.event_loop.give_up(state, f"is still loading {limit:g} s after the others finished")
             self.event_loop.poll()
 
-    def _sum_up(self, attempt: Attempt, failure: TokenmillError | None) -> Outcome:
+    def _conclude(self, attempt: Attempt, failure: TokenmillError | None) -> Outcome:
         cause = None if failure is None or isinstance(failure, StoppedEarly) else str(failure)
         try:
             stats = finish_attempt(attempt, cause)

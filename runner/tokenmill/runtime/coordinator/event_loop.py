@@ -1,4 +1,4 @@
-"""What the coordinator does whenever it waits: reads its mail, shows progress, and watches for trouble."""
+"""What the coordinator does whenever it waits: receives messages, shows progress, and watches for trouble."""
 
 import logging
 import math
@@ -9,32 +9,29 @@ from typing import TypeVar
 
 from tokenmill.engine_process.inbox import Inbox
 from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
+from tokenmill.runtime import timeouts
+from tokenmill.runtime.control import ControlFolder, frozen
 from tokenmill.runtime.coordinator.meter import Meter
 from tokenmill.runtime.coordinator.rank_table import RankState, RankTable
 from tokenmill.runtime.display import Display
 from tokenmill.runtime.messages import Interrupted, ToCoordinator
-from tokenmill.runtime.overseer import Overseer
 from tokenmill.store.attempt import Attempt
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
-STOP_SECONDS = 10.0
-SILENCE_MARGIN_SECONDS = 3.0
-"""On top of `engine.stall_seconds`, for each level of watchers: the nearest should be the first to act."""
 _TICK_SECONDS = 0.2
 
 
 class EventLoop:
-    def __init__(self, rank_table: RankTable, overseer: Overseer, display: Display, stall_seconds: float) -> None:
+    def __init__(
+        self, rank_table: RankTable, control: ControlFolder | None, display: Display, stall_seconds: float
+    ) -> None:
         self.inbox: Inbox[tuple[int, ToCoordinator]] = Inbox()
-        self._rank_table, self._overseer, self._display, self._stall_seconds = (
-            rank_table,
-            overseer,
-            display,
-            stall_seconds,
-        )
+        self._rank_table, self._display, self._stall_seconds = rank_table, display, stall_seconds
+        self._control = control
+        self._stop_flags = {control.stop_flag} if control else set()
         self._attempt: Attempt | None = None
         self._meter: Meter | None = None
         self._interruption: TokenmillError | None = None
@@ -42,17 +39,18 @@ class EventLoop:
 
     def watch(self, attempt: Attempt) -> None:
         self._attempt, self._meter = attempt, Meter(attempt, self._rank_table)
-        self._overseer.beat(self._meter.committed_rows())
+        self._stop_flags.add(ControlFolder.of(attempt.out).stop_flag)
+        self._beat()
 
     def poll(self) -> None:
-        """Wait a moment for mail. Raises if the attempt is not to go on."""
-        self._read_mail()
+        """Wait a moment for messages. Raises if the attempt is not to go on."""
+        self._receive()
         if self._interruption:
             raise self._interruption
 
-    def in_thread(self, work: Callable[[], Result]) -> Future[Result]:
+    def in_thread(self, work: Callable[[], T]) -> Future[T]:
         """On a thread that cannot keep the process alive, as reading may hang."""
-        future: Future[Result] = Future()
+        future: Future[T] = Future()
 
         def perform() -> None:
             try:
@@ -64,7 +62,7 @@ class EventLoop:
         threading.Thread(target=perform, daemon=True).start()
         return future
 
-    def wait_for(self, future: Future[Result], limit_seconds: float = math.inf) -> Result:
+    def wait_for(self, future: Future[T], limit_seconds: float = math.inf) -> T:
         deadline = self._rank_table.clock.now() + limit_seconds
         while not future.done():
             self.poll()
@@ -72,37 +70,37 @@ class EventLoop:
                 raise JobFailed(f"reading the input made no progress for {limit_seconds:g} s (engine.load_seconds)")
         return future.result()
 
-    def run_uninterrupted(self, work: Callable[[], Result]) -> Result:
+    def run_uninterrupted(self, work: Callable[[], T]) -> T:
         """For work that a request to stop must not cut short."""
         future = self.in_thread(work)
         while not future.done():
-            self._read_mail()
+            self._receive()
         return future.result()
 
-    def give_up(self, member: RankState, why: str) -> None:
+    def give_up(self, state: RankState, why: str) -> None:
         assert self._attempt
-        self._attempt.fence(member.rank)
-        self._rank_table.give_up(member, why)
+        self._attempt.fence(state.rank)
+        self._rank_table.give_up(state, why)
 
     def stop_ranks(self) -> None:
         """Returns once each has committed what it has, or has had its time to."""
         rank_table = self._rank_table
         rank_table.announce_stop()
-        deadline = rank_table.clock.now() + STOP_SECONDS
-        while awaited := [each for each in rank_table.members if not each.has_stopped and each.exit_reason != "lost"]:
+        deadline = rank_table.clock.now() + timeouts.RANK_STOP
+        while awaited := [state for state in rank_table.ranks if not state.has_stopped and state.exit_reason != "lost"]:
             if rank_table.clock.now() > deadline:
-                for member in awaited:
-                    log.warning("%s did not stop within %g s, and is left behind", member, STOP_SECONDS)
+                for state in awaited:
+                    log.warning("%s did not stop within %g s, and is left behind", state, timeouts.RANK_STOP)
                 break
-            self._read_mail()
+            self._receive()
         self._meter = None
         self._display.erase_bar()
 
-    def _read_mail(self) -> None:
-        for rank, news in self.inbox.take_all(_TICK_SECONDS):
-            if isinstance(news, Interrupted):
+    def _receive(self) -> None:
+        for rank, message in self.inbox.take_all(_TICK_SECONDS):
+            if isinstance(message, Interrupted):
                 self._interrupt(StoppedEarly("stopped early"))
-            self._rank_table.hear(rank, news)
+            self._rank_table.note_message(rank, message)
         if self._rank_table.clock.now() - self._ticked_at >= _TICK_SECONDS:
             self._ticked_at = self._rank_table.clock.now()
             try:
@@ -111,13 +109,17 @@ class EventLoop:
                 self._interrupt(error)
 
     def _tick(self) -> None:
-        self._overseer.beat(self._meter.committed_rows() if self._meter else None)
-        if self._overseer.wants_stop() or (self._attempt and self._attempt.out.stop_flag.exists()):
+        self._beat()
+        if any(flag.exists() for flag in self._stop_flags):
             self._interrupt(StoppedEarly("stopped early"))
-        for member in self._rank_table.silent_for(self._stall_seconds + SILENCE_MARGIN_SECONDS):
-            self.give_up(member, f"is frozen, silent for over {self._stall_seconds:g} s (engine.stall_seconds)")
+        for state in self._rank_table.silent_for(self._stall_seconds + timeouts.RANK_MARGIN):
+            self.give_up(state, frozen(self._stall_seconds))
         if self._meter and self._rank_table.working:
             self._display.show(self._meter.measure(), self._meter.total_rows)
+
+    def _beat(self) -> None:
+        if self._control:
+            self._control.beat(self._meter.committed_rows() if self._meter else None)
 
     def _interrupt(self, reason: TokenmillError) -> None:
         self._interruption = self._interruption or reason

@@ -58,13 +58,13 @@ class RankState:
 
 class RankTable:
     def __init__(self, nodes: Sequence[str], send: Callable[[int, object], None]) -> None:
-        self.members = [RankState(rank, node) for rank, node in enumerate(nodes)]
+        self.ranks = [RankState(rank, node) for rank, node in enumerate(nodes)]
         self.working: dict[int, RankState] = {}
         """The ranks that run a replica and still take part."""
         self.asking: dict[int, int] = {}
         """How many sequences each of them wants, in the order in which they asked."""
         self.new_loads: dict[int, Load] = {}
-        """Those that the hand-out has yet to hear of."""
+        """The loads that the dispatcher has yet to be given."""
         self.clock = WatchClock()
         self._send = send
         self._last_failure: TokenmillError | None = None
@@ -72,22 +72,22 @@ class RankTable:
 
     @property
     def is_any_loading(self) -> bool:
-        return not all(member.has_engine for member in self.working.values())
+        return not all(state.has_engine for state in self.working.values())
 
-    def insist_on_a_replica(self) -> None:
+    def require_a_replica(self) -> None:
         if self.working:
             return
-        if self._last_failure and all(member.exit_reason in (None, "retired") for member in self.members):
+        if self._last_failure and all(state.exit_reason in (None, "retired") for state in self.ranks):
             raise self._last_failure
         raise RanksLost("no replica is left")
 
     def assign(self, rank: int, assignment: Assignment) -> None:
-        member = self.working[rank] = self.members[rank]
-        member.replica, member.heard_at = assignment.place.replica, self.clock.now()
+        state = self.working[rank] = self.ranks[rank]
+        state.replica, state.heard_at = assignment.place.replica, self.clock.now()
         self._send(rank, assignment)
 
     def give(self, rank: int, chunk: Chunk) -> None:
-        self.members[rank].num_chunks += 1
+        self.ranks[rank].num_chunks += 1
         self._send(rank, chunk)
 
     def announce_no_more_rows(self) -> None:
@@ -96,66 +96,66 @@ class RankTable:
 
     def announce_stop(self) -> None:
         self._is_stopping = True
-        for member in self.members:
-            self._send(member.rank, Stop())
+        for state in self.ranks:
+            self._send(state.rank, Stop())
 
-    def hear(self, rank: int, news: ToCoordinator) -> None:
-        member = self.members[rank]
-        if isinstance(news, Ping):
+    def note_message(self, rank: int, message: ToCoordinator) -> None:
+        state = self.ranks[rank]
+        if isinstance(message, Ping):
             self._send(rank, Pong())
         # Pings come from a rank's MPI thread, and so vouch for its replica only while that is setting itself up.
-        if not isinstance(news, Ping) or member.report is None:
-            member.heard_at = self.clock.now()
-        if isinstance(news, Stopped):
-            member.has_stopped = True
+        if not isinstance(message, Ping) or state.report is None:
+            state.heard_at = self.clock.now()
+        if isinstance(message, Stopped):
+            state.has_stopped = True
         if rank not in self.working:
             return
-        if isinstance(news, Report):
-            self._note_report(member, news)
-        elif isinstance(news, Notice):
-            log.warning("replica %s on %s: %s", member.replica, member.node, news.text)
-        elif isinstance(news, Stopped):
-            self._remove(member, "retired" if news.failure else "stopped")
-            self._last_failure = news.failure or self._last_failure
-            if news.failure and (self.working or self._is_stopping):  # else its failure is about to be the job's
-                log.warning("replica %s on %s is retired: %s", member.replica, member.node, news.failure)
+        if isinstance(message, Report):
+            self._note_report(state, message)
+        elif isinstance(message, Notice):
+            log.warning("replica %s on %s: %s", state.replica, state.node, message.text)
+        elif isinstance(message, Stopped):
+            self._remove(state, "retired" if message.failure else "stopped")
+            self._last_failure = message.failure or self._last_failure
+            if message.failure and (self.working or self._is_stopping):  # else its failure is about to be the job's
+                log.warning("replica %s on %s is retired: %s", state.replica, state.node, message.failure)
 
     def silent_for(self, seconds: float) -> list[RankState]:
         long_ago = self.clock.now() - seconds
-        return [member for member in self.working.values() if member.heard_at < long_ago]
+        return [state for state in self.working.values() if state.heard_at < long_ago]
 
-    def give_up(self, member: RankState, why: str) -> None:
+    def give_up(self, state: RankState, why: str) -> None:
         """The caller fences it."""
-        log.warning("%s %s: its unfinished rows go to the others", member, why)
-        self._remove(member, "lost")
-        self._send(member.rank, Stop())
+        log.warning("%s %s: its unfinished rows go to the others", state, why)
+        self._remove(state, "lost")
+        self._send(state.rank, Stop())
 
     def statuses(self) -> list[ReplicaStatus]:
         return [
             ReplicaStatus(
-                replica=member.replica,
-                node=member.node,
-                state=member.exit_reason or report.state,
-                rows=report.committed_rows if member.exit_reason else report.finished_rows,
+                replica=state.replica,
+                node=state.node,
+                state=state.exit_reason or report.state,
+                rows=report.committed_rows if state.exit_reason else report.finished_rows,
             )
-            for member in self.members
-            if member.replica is not None and (report := member.report or Report())
+            for state in self.ranks
+            if state.replica is not None and (report := state.report or Report())
         ]
 
     def reports(self) -> list[Report]:
-        return [member.report for member in self.members if member.report]
+        return [state.report for state in self.ranks if state.report]
 
-    def _note_report(self, member: RankState, report: Report) -> None:
-        member.report = report
-        if member.is_up_to_date:
-            self.new_loads[member.rank] = report.load
+    def _note_report(self, state: RankState, report: Report) -> None:
+        state.report = report
+        if state.is_up_to_date:
+            self.new_loads[state.rank] = report.load
             if report.wanted_sequences:
-                self.asking[member.rank] = report.wanted_sequences
+                self.asking[state.rank] = report.wanted_sequences
             else:
-                self.asking.pop(member.rank, None)
+                self.asking.pop(state.rank, None)
 
-    def _remove(self, member: RankState, exit_reason: str) -> None:
-        member.exit_reason = exit_reason
-        del self.working[member.rank]
-        self.asking.pop(member.rank, None)
-        self.new_loads[member.rank] = Load()
+    def _remove(self, state: RankState, exit_reason: str) -> None:
+        state.exit_reason = exit_reason
+        del self.working[state.rank]
+        self.asking.pop(state.rank, None)
+        self.new_loads[state.rank] = Load()

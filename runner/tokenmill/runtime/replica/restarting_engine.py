@@ -57,7 +57,7 @@ class RestartingEngine:
 
     def waiting_sequences(self, sequences_per_row: float) -> float:
         """Those that have not started, whether they are here, on their way or in the executor."""
-        while self._on_their_way and self._on_their_way[0][0] <= self._client.num_orders_obeyed:
+        while self._on_their_way and self._on_their_way[0][0] <= self._client.num_applied:
             self._on_their_way.popleft()
         num_rows = self._bisector.num_waiting + sum(count for _, count in self._on_their_way)
         return self._client.stats.waiting_sequences + num_rows * sequences_per_row
@@ -77,7 +77,7 @@ class RestartingEngine:
         if self.limits and (rows := self._bisector.next_rows()):
             for requests in self._requests_for(rows):
                 self._client.submit(requests)
-                self._on_their_way.append((self._client.num_orders, len(requests)))
+                self._on_their_way.append((self._client.num_sent, len(requests)))
             self._recorder.submitted(len(rows))
         self._drop_finished_requests()
 

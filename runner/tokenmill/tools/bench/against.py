@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from tokenmill.cluster.engine_command import engine_command
 from tokenmill.cluster.mpi import LIBRARY_VARIABLE, OPEN_MPI_LIBRARY
 from tokenmill.cluster.placement import RankHost, place_replicas
-from tokenmill.engine_process.reaper import KeptProcess, make_scratch
+from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.executors.protocol import Blueprint
 from tokenmill.inputs.dataset import open_dataset
@@ -138,7 +138,7 @@ class OtherTool:
         scratch = make_scratch()
         command = engine_command(place, blueprint, list(map(str, argv)), scratch)
         with (folder / "log").open("wb") as log:
-            process = KeptProcess(command.argv, command.environment, scratch, log)
+            process = ReapedProcess(command.argv, command.environment, scratch, log)
         try:
             while (status := process.wait(1)) is None:
                 pass

@@ -14,7 +14,7 @@ from tokenmill.cluster.environment import Command
 from tokenmill.cluster.gpus import Gpu, GpuReading, read_gpu, visible_gpus
 from tokenmill.cluster.mpi import OPEN_MPI_LIBRARY, Mpi, find_mpi, rank_command
 from tokenmill.cluster.placement import Place
-from tokenmill.engine_process.reaper import KeptProcess, make_scratch
+from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Blueprint, Limits
 from tokenmill.executors.tensorrt_llm.common.upstream import ENVIRONMENT, find_installation
@@ -87,7 +87,7 @@ def _probe(make_command: Callable[[Path], Command]) -> str | None:
         shutil.rmtree(scratch)
         return str(error)
     with tempfile.TemporaryFile() as log:
-        process = KeptProcess(command.argv, command.environment, scratch, log)
+        process = ReapedProcess(command.argv, command.environment, scratch, log)
         try:
             status = process.wait(PROBE_SECONDS)
         finally:
