@@ -13,5 +13,5 @@ image=$1 folder=$2 job=$3
 
 # NVIDIA's images come with Open MPI, hence pmix.
 srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-    --container-image="$image" --container-mounts="$folder:$folder" \
+    --container-image="$image" --container-writable --container-mounts="$folder:$folder" \
     python3 -m tokenmill run "$job"

@@ -204,11 +204,13 @@ def test_an_engine_keeps_the_sites_settings_but_not_the_launchers(monkeypatch, t
     assert kept.items() <= command.environment.items() and not dropped.keys() & command.environment.keys()
 
 
-@pytest.mark.parametrize(("file_system", "is_moved"), [("nfs4", True), ("lustre", True), ("ext4", False)])
-def test_the_triton_cache_leaves_a_networked_home(monkeypatch, tmp_path, file_system, is_moved):
+@pytest.mark.parametrize(("file_system", "is_moved"), [(None, True), ("nfs4", True), ("lustre", True), ("ext4", False)])
+def test_the_triton_cache_leaves_a_networked_or_missing_home(monkeypatch, tmp_path, file_system, is_moved):
     Mount = namedtuple("Mount", "mountpoint fstype")
-    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [Mount("/", "xfs"), Mount(str(tmp_path), file_system)])
-    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setattr(
+        psutil, "disk_partitions", lambda all: [Mount("/", "xfs"), Mount(str(tmp_path), file_system or "xfs")]
+    )
+    monkeypatch.setenv("HOME", str(tmp_path if file_system else tmp_path / "not mounted"))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     command = engine_command(Place(0, {"a": ()}), Blueprint(LIMITS), ["python"], tmp_path)
     assert command.environment.get("TRITON_CACHE_DIR", "").startswith("/tmp/tokenmill-triton-") is is_moved

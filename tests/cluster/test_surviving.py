@@ -225,7 +225,9 @@ def an_engine_across_nodes_in_a_container(scene, runtime):
     slurm = {"container": runtime, "image": image, "gpus_per_node": 1, "mounts": "/a:/b"}
     scene.submit(slurm=slurm, engine={"tensor_parallel": 2}, path=path)
     scene.wait_for_stall(engines=1)
-    assert (scene.folder / "runtime/mounts").read_text() == f"{scene.folder}:{scene.folder},/a:/b\n"
+    *mounts, own = (scene.folder / "runtime/mounts").read_text().strip().split(",")
+    assert own == "/a:/b" and ("/tmp:/tmp" in mounts) == (runtime == "pyxis")
+    assert any(scene.folder.is_relative_to(mount.partition(":")[0]) for mount in mounts)
 
 
 @story

@@ -16,12 +16,14 @@ while [[ $1 == --* ]]; do
     case $1 in
         --container-image=*) image=${{1#*=}} ;;
         --container-mounts=*) echo "${{1#*=}}" >{folder}/mounts ;;
-        --container-name=*) ;;
+        --container-writable) writable=yes ;;
+        --container-name=*) echo "pyxis would leave a named container on every node" >&2; exit 1 ;;
         *) options+=("$1") ;;
     esac
     shift
 done
 [[ -f $image ]] || {{ echo "pyxis: no image" >&2; exit 1; }}
+[[ -n $writable ]] || {{ echo "enroot: the root is read-only, and there is no home" >&2; exit 1; }}
 exec {srun} "${{options[@]}}" {env} PATH={inside} "$@"
 """
 

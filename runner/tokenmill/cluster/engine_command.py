@@ -109,8 +109,9 @@ def _host_list(place: Place, mpi: Mpi, argv: Sequence[str], environment: dict[st
 
 
 def _triton_cache(scratch: Path) -> dict[str, str]:
-    """Triton's cache breaks when nodes share it over a network, and by default it is in the home folder."""
-    if not is_on_network(Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"))):
+    """It is in the home folder by default. Shared over a network it breaks, and a container may have no home."""
+    home = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"))
+    if os.access(home, os.W_OK) and not is_on_network(home):
         return {}
     cache = Path(f"/tmp/tokenmill-triton-{os.getuid()}")
     try:

@@ -25,14 +25,14 @@ import psutil
 from tokenmill.engine_process.imports import with_our_imports
 
 _GRACE_SECONDS = 3.0  # between SIGTERM and SIGKILL: a launcher needs it to end its workers on other nodes
-_SCRATCH_VARIABLE = "TOKENMILL_SCRATCH"  # scratch folders nest, so that removing the outermost removes all
+SCRATCH_VARIABLE = "TOKENMILL_SCRATCH"  # scratch folders nest, so that removing the outermost removes all
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def make_scratch() -> Path:
     """A private folder whose path is short enough to hold sockets, ours and a launcher's."""
     parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= 40 else "/tmp"
-    return Path(tempfile.mkdtemp(prefix="tokenmill-", dir=os.environ.get(_SCRATCH_VARIABLE, parent)))
+    return Path(tempfile.mkdtemp(prefix="tokenmill-", dir=os.environ.get(SCRATCH_VARIABLE, parent)))
 
 
 class ReapedProcess:
@@ -44,7 +44,7 @@ class ReapedProcess:
         self._scratch = scratch
         self._reaper = subprocess.Popen(
             [sys.executable, "-m", __name__, str(scratch), *argv],
-            env={**with_our_imports(environment), _SCRATCH_VARIABLE: str(scratch)},
+            env={**with_our_imports(environment), SCRATCH_VARIABLE: str(scratch)},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

@@ -12,6 +12,7 @@ from tokenmill.cluster import step_request
 from tokenmill.cluster.engine_command import PLUGIN_VARIABLE
 from tokenmill.cluster.gpus import Gpu
 from tokenmill.cluster.placement import RankHost
+from tokenmill.engine_process.reaper import SCRATCH_VARIABLE
 from tokenmill.errors import InvalidJob
 from tokenmill.job.spec import Job
 from tokenmill.runtime import timeouts
@@ -150,6 +151,7 @@ def _environment(submission: Submission) -> dict[str, str]:
     }
     if submission.job.slurm.container:
         environment[step_request.FOLDER_VARIABLE] = str(submission.folder)
+        environment[SCRATCH_VARIABLE] = "/tmp"  # a TMPDIR may lie inside one container
     return {**environment, **submission.environment}
 
 
@@ -188,7 +190,9 @@ def _container(submission: Submission) -> list[str]:
     slurm = submission.job.slurm
     if slurm.image is None:
         return []
-    folders = sorted({submission.out.path, *submission.folders_read})
+    # An engine across nodes runs in a container of its own, and finds its rank's socket in the node's /tmp.
+    shared = [Path("/tmp")] if slurm.container == "pyxis" else []  # Apptainer mounts it unasked
+    folders = sorted({*shared, submission.out.path, *submission.folders_read})
     folders = [folder for folder in folders if not any(other in folder.parents for other in folders)]
     for folder in folders:
         if "," in str(folder) or ":" in str(folder):
@@ -197,9 +201,9 @@ def _container(submission: Submission) -> list[str]:
     if slurm.container == "apptainer":
         gpus = ["--nv"] if submission.allocation.gpus else []
         return ["apptainer", "exec", *gpus, "--bind", mounts, slurm.image]
-    # Steps that name one container share its /tmp, where an engine across nodes finds its rank's socket.
-    name = f"tokenmill-{submission.name}"
-    return [f"--container-image={slurm.image}", f"--container-name={name}", f"--container-mounts={mounts}"]
+    # Pyxis removes a container only if it has no name. By default Enroot's root is read-only and no home is mounted,
+    # which leaves Triton, FlashInfer and transformers nowhere to write their caches.
+    return [f"--container-image={slurm.image}", "--container-writable", f"--container-mounts={mounts}"]
 
 
 def _shell_value(value: object) -> str:
