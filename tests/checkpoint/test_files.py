@@ -24,12 +24,12 @@ def locate(model, **settings):
     return locate_model(Engine(model=str(model), **settings))
 
 
-def test_eos_ids_come_from_the_first_place_that_has_any(folder):
+def test_eos_ids_are_the_first_that_the_model_states_and_the_tokenizers(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 8, 9], "temperature": 0.6}')
-    assert (locate(folder).eos_ids, locate(folder, eos_ids=5).eos_ids) == ((7, 8, 9), (5,))
+    assert (locate(folder).eos_ids, locate(folder, eos_ids=5).eos_ids) == ((7, 8, 9, 2), (5,))
     (folder / "generation_config.json").write_text("{}")
     (folder / "config.json").write_text('{"text_config": {"eos_token_id": 0}}')
-    assert locate(folder).eos_ids == (0,)
+    assert locate(folder).eos_ids == (0, 2)
     (folder / "config.json").write_text("{}")
     assert locate(folder).eos_ids == (2,)
 
@@ -39,7 +39,7 @@ def test_a_tensorrt_engine_takes_tokenizer_and_eos_ids_from_elsewhere(folder, tm
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
     assert (locate(tmp_path).tokenizer_folder, locate(tmp_path).eos_ids) == (None, ())
     model = locate(tmp_path, tokenizer=str(folder))
-    assert (model.is_tensorrt, model.tokenizer_folder, model.eos_ids) == (True, folder, (7, 8))
+    assert (model.is_tensorrt, model.tokenizer_folder, model.eos_ids) == (True, folder, (7, 8, 2))
 
 
 def test_what_is_wrong_with_a_folder_is_named(folder):

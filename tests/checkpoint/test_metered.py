@@ -4,7 +4,7 @@ import jinja2
 import pytest
 
 from tokenmill.checkpoint import metered
-from tokenmill.checkpoint.sandbox import Sandbox
+from tokenmill.checkpoint.metered import MeteredEnvironment
 
 
 def repeated(step, start):
@@ -48,7 +48,7 @@ GROWING = [
 def test_a_runaway_row_is_stopped_and_the_next_is_rendered_as_ever(source, monkeypatch):
     monkeypatch.setattr(metered, "MAX_CHARS", 2**18)
     monkeypatch.setattr(metered, "MAX_CPU_SECONDS", 0.05 if source in LOOPING else 60)
-    template = Sandbox().from_string(source)
+    template = MeteredEnvironment().from_string(source)
     tracemalloc.start()
     try:
         with pytest.raises(jinja2.exceptions.SecurityError, match="runs for" if source in LOOPING else "too l"):
@@ -61,4 +61,4 @@ def test_a_runaway_row_is_stopped_and_the_next_is_rendered_as_ever(source, monke
 
 def test_numbers_in_ordinary_text_are_not_taken_for_widths():
     source = "{{ 'at:1700000000 {}'.format(n) }} {{ '%d is 99999999999' % n }}"
-    assert Sandbox().from_string(source).render(n=10**12) == jinja2.Template(source).render(n=10**12)
+    assert MeteredEnvironment().from_string(source).render(n=10**12) == jinja2.Template(source).render(n=10**12)

@@ -9,6 +9,7 @@ import pytest
 from support.jobs import environment
 from support.models import SMOLLM
 from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.messages import BadChat
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.job.engine import Engine
 
@@ -69,7 +70,7 @@ def test_content_in_parts_is_its_text(tiny_model):
     tokenizer = load_tokenizer(locate_model(Engine(model=str(tiny_model))))
     parts = [{"type": "text", "text": text} for text in USER["content"].partition(" ")]
     assert tokenizer.render_chat([USER | {"content": parts}]) == tokenizer.render_chat([USER])
-    with pytest.raises(jinja2.TemplateError, match="not text"):
+    with pytest.raises(BadChat, match="not text"):
         tokenizer.render_chat([USER | {"content": [{"type": "image"}]}])
 
 
@@ -87,10 +88,11 @@ def test_settings_kept_beside_tokenizer_json(tiny_model, tmp_path):
     config = json.loads((folder / "tokenizer_config.json").read_text())
     config["added_tokens_decoder"] = {"384": {"content": "<think>", "special": True, "normalized": False}}
     config["chat_template"] = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ mood }}"}]
+    config["chat_template"][1]["template"] += " {{ messages[0].content }}"
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     ours, theirs = ours_and_theirs(folder)
     assert ours.encode(["a long <think> text"]) == theirs(["a long <think> text"])["input_ids"]
-    assert ours.render_chat([USER], mood="calm") == "calm"
+    assert ours.render_chat([USER], mood="calm") == "calm Héllo  there"
 
 
 def test_a_folder_without_tokenizer_json_is_converted(tmp_path):

@@ -179,14 +179,16 @@ def test_options_from_a_csv(tmp_path, tiny_model):
 
 def test_chat_options_take_effect_or_are_refused(prepare, tmp_path, tiny_model, tokenizer):
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    (model / "chat_template.jinja").write_text("{{ 'think' if enable_thinking or effort != 'off' else 'answer' }}")
+    (model / "chat_template.jinja").write_text(
+        "{{ messages[0].content }}{{ 'think' if enable_thinking or effort != 'off' else 'answer' }}"
+    )
 
     def prompt(**options):
         chats = {"messages": [[{"role": "user", "content": "ba"}]]}
         (request,), _ = prepare(chats, input={"chat_options": options}, engine={"model": model})
         return tokenizer.decode([request.input_ids.tolist()])[0]
 
-    assert (prompt(), prompt(enable_thinking=False, effort="off")) == ("think", "answer")
+    assert (prompt(), prompt(enable_thinking=False, effort="off")) == ("bathink", "baanswer")
     with pytest.raises(InvalidJob, match=r"no variable enable_thinkng. Did you mean enable_thinking\?"):
         prompt(enable_thinkng=False)
     with pytest.raises(InvalidJob, match="write true or false, not no"):

@@ -3,9 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from tokenizers.decoders import DecodeStream
-
-from tokenmill.checkpoint.tokenizer import Tokenizer
+from tokenmill.checkpoint.tokenizer import BROKEN_CHARACTER, Tokenizer
 from tokenmill.executors.stops import find_stop_string
 from tokenmill.job.sampling import Sampling
 from tokenmill.store.results import Result
@@ -33,13 +31,13 @@ class TokenStream:
         self._stop_ids = set(sampling.ending_ids(eos_ids))
         self._ids_in_doubt = max(map(len, sampling.stop_sequences), default=0)
         self._chars_in_doubt = max(map(len, sampling.stop), default=0)
-        self._decoder = DecodeStream(skip_special_tokens=False)
+        self._unread: list[int] = []
         self._held: deque[tuple[int, str]] = deque()
         self._num_ids = self._num_chars = 0
 
     def advance(self, new_ids: list[int]) -> Tokens | None:
         for token in new_ids:
-            self._held.append((token, (self._tokenizer and self._decoder.step(self._tokenizer.backend, token)) or ""))
+            self._held.append((token, self._text_of(token)))
         held_text = "".join(text for _, text in self._held)
         if find_stop_string(held_text, self._sampling):
             return None
@@ -55,6 +53,17 @@ class TokenStream:
 
     def finish(self, result: Result) -> Tokens | None:
         return self._piece((result.output_ids or [])[self._num_ids :], (result.output_text or "")[self._num_chars :])
+
+    def _text_of(self, token: int) -> str:
+        """A character of several tokens comes with the last of them."""
+        if self._tokenizer is None:
+            return ""
+        self._unread.append(token)
+        (text,) = self._tokenizer.decode_answers([self._unread])
+        if text.endswith(BROKEN_CHARACTER):
+            return ""
+        self._unread.clear()
+        return text
 
     def _piece(self, ids: list[int], text: str) -> Tokens | None:
         self._num_ids += len(ids)

@@ -57,11 +57,8 @@ def locate_model(engine: Engine, *, weights: bool = True) -> ModelFiles:
     )
     if weights and not model.is_tensorrt:
         _check_weights(folder, engine)
-    if has_tokenizer and not model.eos_ids:
-        from tokenmill.checkpoint.tokenizer import load_tokenizer
-
-        if (eos_id := load_tokenizer(model).eos_id) is not None:
-            return model.model_copy(update={"eos_ids": (eos_id,)})
+    if has_tokenizer and not engine.eos_ids:
+        return model.model_copy(update={"eos_ids": tuple(dict.fromkeys([*model.eos_ids, *_tokenizers_eos_ids(model)]))})
     return model
 
 
@@ -98,6 +95,19 @@ def _stated_eos_ids(folder: Path) -> tuple[int, ...]:
         if ids:
             return tuple(dict.fromkeys(ids))
     return ()
+
+
+def _tokenizers_eos_ids(model: ModelFiles) -> list[int]:
+    """Many fine-tunes name their end of turn only in the tokenizer."""
+    from tokenmill.checkpoint.tokenizer import load_tokenizer
+
+    vocab_size = (model.config.get("text_config") or model.config).get("vocab_size")
+    try:
+        return [token for token in load_tokenizer(model).end_ids if not vocab_size or token < vocab_size]
+    except InvalidJob:
+        if model.eos_ids:  # a job of ids needs no tokenizer, and any other is refused later
+            return []
+        raise
 
 
 def _check_weights(folder: Path, engine: Engine) -> None:

@@ -4,7 +4,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from tokenmill.checkpoint.files import ModelFiles, read_json
 from tokenmill.checkpoint.responses import ResponseParser, response_parser
 from tokenmill.errors import InvalidJob
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _CONVERT = """
 import sys, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=sys.argv[3] == "True")
@@ -39,13 +41,9 @@ class Tokenizer:
         for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
             if self.backend.token_to_id(token["content"]) is None:
                 self.backend.add_tokens([tokenizers.AddedToken(**token)])
-        self._special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in _SPECIAL_TOKENS
-            if (token := config.get(name))
-        }
+        self._special_tokens = _named_tokens(config)
         self.bos_id, self.eos_id, self.pad_id = map(self._special_id, ("bos_token", "eos_token", "pad_token"))
-        self._chat_source = _chat_source(folder, config)
+        self._chat_sources = _chat_sources(folder, config)
         self._response_template = config.get("response_template")
         self._always_adds_bos = bool(config.get("add_bos_token")) and self.bos_id is not None
 
@@ -63,16 +61,66 @@ class Tokenizer:
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
         """Special tokens stay, so that the text says all that the ids do."""
         if len(rows) == 1:  # waking the thread pool would take longer
-            return [self.backend.decode(rows[0], skip_special_tokens=False)]
-        return list(self.backend.decode_batch(rows, skip_special_tokens=False))
+            texts = [self.backend.decode(rows[0], skip_special_tokens=False)]
+        else:
+            texts = self.backend.decode_batch(rows, skip_special_tokens=False)
+        for index, text in enumerate(texts) if self._byte_of else ():
+            if BROKEN_CHARACTER in text:
+                texts[index] = self.backend.decode(self._with_whole_characters(rows[index]), skip_special_tokens=False)
+        return texts
+
+    def decode_answers(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        """The text that each adds to the text before it. At the start of a text, SentencePiece drops a space."""
+        if not self.decodes_by_context:
+            return self.decode(rows)
+        letter, skipped = self._letter
+        return [text[skipped:] for text in self.decode([[*letter, *ids] for ids in rows])]
+
+    @cached_property
+    def decodes_by_context(self) -> bool:
+        """Whether a token's text can depend on the tokens around it."""
+        return not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+
+    @cached_property
+    def _letter(self) -> tuple[list[int], int]:
+        ids = self.backend.encode("a", add_special_tokens=False).ids
+        return ids, len(self.decode([ids])[0])
+
+    @cached_property
+    def _byte_of(self) -> dict[int, int]:
+        """The tokens with which SentencePiece spells a character that has none of its own."""
+        ids = {self.backend.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
+        return {token: byte for token, byte in ids.items() if token is not None}
+
+    def _with_whole_characters(self, ids: Sequence[int]) -> list[int]:
+        """One bad byte would make the decoder give up on every character in its run of byte tokens."""
+        token_of, mended = {byte: token for token, byte in self._byte_of.items()}, list[int]()
+        for is_byte, run in groupby(ids, self._byte_of.__contains__):
+            if is_byte:
+                text = bytes(self._byte_of[token] for token in run).decode(errors="replace")
+                mended += (token_of[byte] for byte in text.encode() if byte in token_of)
+            else:
+                mended += run
+        return mended
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """What the tokenizer says ends an answer: its EOS, and the special token that closes a chat's turn."""
+        ids = [self.eos_id, self._special_id("eot_token")]
+        with suppress(Exception):  # a broken template matters only to chats, which will say so
+            chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The answer"}]
+            closing = self.render_chat(chat, generate=False).rpartition("The answer")[2].lstrip()
+            added = self.backend.get_added_tokens_decoder().items()
+            ids += [id_ for id_, token in added if token.special and closing.startswith(token.content)]
+        return [id_ for id_ in dict.fromkeys(ids) if id_ is not None]
 
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
-        return None if self._chat_source is None else ChatTemplate(self._chat_source, self._special_tokens)
+        return ChatTemplate(self._chat_sources, self._special_tokens) if "default" in self._chat_sources else None
 
     @cached_property
     def responses(self) -> ResponseParser:
-        return response_parser(self._chat_source or "", self._response_template)
+        return response_parser("".join(self._chat_sources.values()), self._response_template)
 
     def render_chat(self, messages: list[dict[str, Any]], *, generate: bool = True, **variables: Any) -> str:
         """Unless it is to `generate` from, a chat that ends with the assistant's turn is closed."""
@@ -103,10 +151,20 @@ def _load(folder: Path, trust_remote_code: bool) -> Tokenizer:
         return Tokenizer(Path(converted))
 
 
-def _chat_source(folder: Path, config: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Such as `eos_token`, and a model's own, such as `boi_token`."""
+    extra = config.get("extra_special_tokens")
+    named = {name: token for name, token in config.items() if name.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    texts = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+    return {name: text for name, text in texts.items() if text and isinstance(text, str)}
+
+
+def _chat_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    if sources := {name: file.read_text(encoding="utf-8") for name, file in files.items() if file.is_file()}:
+        return sources
     template = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template
+        return {entry["name"]: entry["template"] for entry in template if entry["name"] in files}
+    return {"default": template} if template else {}

@@ -7,10 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checkpoint.files import ModelFiles
-from tokenmill.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.checkpoint.tokenizer import BROKEN_CHARACTER, Tokenizer, load_tokenizer
 from tokenmill.job.sampling import Sampling
-
-BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 def find_stop(
@@ -29,10 +27,10 @@ def find_stop(
         return None
     # A token has at least one byte, so no stop string reaches further back than this.
     start = max(num_seen - max(len(stop.encode()) for stop in sampling.stop), 0)
-    decode = load_tokenizer(model).backend.decode
-    text = decode(list(ids[start:]), skip_special_tokens=False)
+    decode = load_tokenizer(model).decode_answers
+    (text,) = decode([list(ids[start:])])
     if text.startswith(BROKEN_CHARACTER) and find_stop_string(text, sampling):  # cut inside a character, perhaps
-        text = decode(list(ids), skip_special_tokens=False)
+        (text,) = decode([list(ids)])
     return len(ids) if find_stop_string(text, sampling) else None
 
 
@@ -64,14 +62,13 @@ def cut_at_stop_string(
     kept = text[: end if sampling.keep_stop else start]
 
     def decoded(count: int) -> str:
-        return tokenizer.decode([ids[:count]])[0]
+        return tokenizer.decode_answers([ids[:count]])[0]
 
     def is_past(count: int) -> bool:
         if sampling.keep_stop:
             return decoded(count).startswith(kept)
-        return not kept.startswith(
-            decoded(count).rstrip(BROKEN_CHARACTER)
-        )  # a character may still lack some of its bytes
+        whole = decoded(count).rstrip(BROKEN_CHARACTER)  # a character may still lack some of its bytes
+        return not kept.startswith(whole)
 
     reach = 4  # most executors stop within a token or two, so search from the end
     while reach < len(ids) and is_past(len(ids) - reach):

@@ -154,7 +154,7 @@ class Finisher:
         columns: dict[str, Any] = {}
         if self._tokenizer is not None:
             answers = [ids[line].tolist() for line in range(len(lines))]
-            texts = whole = self._tokenizer.decode(answers)
+            texts = whole = self._tokenizer.decode_answers(answers)
             if prompts is not None and self._has_text:  # decoded as one, for the space between the two
                 whole = self._tokenizer.decode([prompts[line].tolist() + rest for line, rest in enumerate(answers)])
             for sampling, group in groups:

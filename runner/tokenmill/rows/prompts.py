@@ -1,6 +1,5 @@
 """Turns each row's prompt, of whatever kind, into token ids or a reason why it has none."""
 
-import json
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -10,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.messages import BadChat
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import ErrorCode
 from tokenmill.inputs.arrays import Ragged, split_by_size, to_flags, value_bytes
-from tokenmill.inputs.columns import python_values
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.spec import Job
+from tokenmill.rows.cells import BadRow, cell_values, chat_option, checked_ids, parse_list
 from tokenmill.rows.padding import unpad
 from tokenmill.rows.template import Template
 from tokenmill.store.folder import OutputFolder
@@ -26,10 +26,6 @@ Problems = dict[int, tuple[ErrorCode, str]]
 
 _ENCODED_AT_ONCE_CHARS = 2**20  # the tokenizer takes over 100 bytes for each
 _MARGIN_TOKENS = 1024
-
-
-class BadRow(Exception):
-    """Its arguments are the error code and the message."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,10 @@ class PromptReader:
         """Some chat templates print the date, which must not differ between the attempts of a job."""
         manifest = find_manifest(OutputFolder(self._job.output.path))
         now = manifest.began_at if manifest else datetime.now()
-        return {"strftime_now": now.strftime} | self._job.input.chat_options
+        fixed = {
+            name: value for name, value in self._job.input.chat_options.items() if name not in self._layout.chat_columns
+        }
+        return {"strftime_now": now.strftime, **fixed}
 
     def read(self, chunk: pa.Table) -> Prompts:
         return self._read_objects(chunk) if self._layout.is_text else self._read_ids(chunk)
@@ -78,15 +77,18 @@ class PromptReader:
         problems: Problems = {}
         partial: set[int] = set()
         texts: dict[bool, dict[int, str]] = {False: {}, True: {}}
-        columns = {variable: _values(chunk, name) for variable, name in self._layout.prompt_columns.items()}
+        columns = {variable: cell_values(chunk, name) for variable, name in self._layout.prompt_columns.items()}
+        options = {option: cell_values(chunk, name) for option, name in self._layout.chat_columns.items()}
         for index in range(len(chunk)):
             try:
                 prompt = self._prompt({variable: values[index] for variable, values in columns.items()})
                 if self._layout.kind == "json" and isinstance(prompt, list) and not isinstance(prompt[0], dict):
-                    rows[index] = _checked_ids(prompt)
+                    rows[index] = checked_ids(prompt)
                     continue
                 is_chat = isinstance(prompt, list)
-                text = self._checked_text(self._render_chat(prompt) if isinstance(prompt, list) else prompt)
+                if isinstance(prompt, list):
+                    prompt = self._render_chat(prompt, {option: cells[index] for option, cells in options.items()})
+                text = self._checked_text(prompt)
                 if ids := self._encode_part(text, is_chat):
                     rows[index] = ids
                     partial.add(index)
@@ -112,7 +114,7 @@ class PromptReader:
         else:
             (prompt,) = cells.values()
             if self._layout.is_prompt_a_list:
-                prompt = _parsed(prompt)
+                prompt = parse_list(prompt)
         if prompt is None:
             raise BadRow(ErrorCode.NULL_PROMPT, "the prompt is null")
         if not isinstance(prompt, str | list):
@@ -121,18 +123,25 @@ class PromptReader:
             raise BadRow(ErrorCode.EMPTY_PROMPT, "the prompt is empty")
         return prompt
 
-    def _render_chat(self, messages: list[Any]) -> str:
+    def _render_chat(self, messages: list[Any], cells: dict[str, Any]) -> str:
         assert self._tokenizer is not None
-        for number, message in enumerate(messages):
-            if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-                raise BadRow(ErrorCode.BAD_MESSAGES, f"message {number} has no role")
-            if message.get("content") is None and not message.get("tool_calls"):
-                raise BadRow(ErrorCode.BAD_MESSAGES, f"message {number} has no content")
-        generate = self._job.sampling.max_tokens > 0
+        variables = self._chat_variables | self._chat_options(cells)
         try:
-            return self._tokenizer.render_chat(messages, generate=generate, **self._chat_variables)
+            return self._tokenizer.render_chat(messages, generate=self._job.sampling.max_tokens > 0, **variables)
+        except BadChat as error:
+            raise BadRow(ErrorCode.BAD_MESSAGES, f"{error!s:.300}") from None
         except Exception as error:
             raise BadRow(ErrorCode.BAD_MESSAGES, f"chat template: {error!s:.300}") from None
+
+    def _chat_options(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """A null leaves an option to the template."""
+        template, options = self._tokenizer and self._tokenizer.chat_template, {}
+        for name, cell in cells.items():
+            if template and name in template.variables and (value := chat_option(name, cell)) is not None:
+                if template.would_misread(value):
+                    raise BadRow(ErrorCode.BAD_OPTION, f"{name} should be true or false, not {value}")
+                options[name] = value
+        return options
 
     def _checked_text(self, text: str) -> str:
         try:
@@ -171,36 +180,9 @@ def _id_lists(chunk: pa.Table, name: str) -> tuple[pa.ListArray, Problems]:
         return chunk[name].combine_chunks(), {}
     rows: list[list[int] | None] = [None] * len(chunk)
     problems: Problems = {}
-    for index, value in enumerate(_values(chunk, name)):
+    for index, value in enumerate(cell_values(chunk, name)):
         try:
-            rows[index] = None if value is None else _checked_ids(_parsed(value))
+            rows[index] = None if value is None else checked_ids(parse_list(value))
         except BadRow as error:
             problems[index] = error.args
     return pa.array(rows, pa.list_(pa.int64())), problems
-
-
-def _values(chunk: pa.Table, name: str) -> list[Any]:
-    """Parquet can hold what Python cannot, such as a string that is not UTF-8."""
-    try:
-        return python_values(chunk, name)
-    except (ValueError, OverflowError) as error:
-        if len(chunk) == 1:
-            return [BadRow(ErrorCode.BAD_TEXT, f"{name} cannot be read: {error}")]
-        return _values(chunk.slice(0, len(chunk) // 2), name) + _values(chunk.slice(len(chunk) // 2), name)
-
-
-def _parsed(prompt: Any) -> Any:
-    """Ids and messages in a column of strings, as a CSV file holds them, are JSON."""
-    try:
-        return json.loads(prompt) if isinstance(prompt, str) and prompt else prompt
-    except (ValueError, RecursionError):
-        raise BadRow(ErrorCode.BAD_PROMPT, f"expected a list in JSON, not {prompt!r:.60}") from None
-
-
-def _checked_ids(ids: Any) -> list[int]:
-    if not isinstance(ids, list):
-        raise BadRow(ErrorCode.BAD_PROMPT, f"expected a list of token ids, not {ids!r:.60}")
-    for position, value in enumerate(ids):
-        if type(value) is not int or abs(value) >= 2**63:
-            raise BadRow(ErrorCode.BAD_TOKEN_ID, f"token {position} is {value!r:.60}, which is not a token id")
-    return ids

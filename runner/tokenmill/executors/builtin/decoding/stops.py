@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from tokenmill.checkpoint.files import ModelFiles
-from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.checkpoint.tokenizer import BROKEN_CHARACTER, load_tokenizer
 from tokenmill.executors.builtin.scheduling.pages import Ints
-from tokenmill.executors.stops import BROKEN_CHARACTER, find_stop
+from tokenmill.executors.stops import find_stop
 from tokenmill.job.sampling import Sampling
 
 
@@ -40,8 +40,4 @@ class Stops:
 
     @cached_property
     def _token_texts(self) -> list[str]:
-        """Each decoded behind a letter, since a text's first token may lose its leading space."""
-        tokenizer = load_tokenizer(self._model)
-        letter = tokenizer.backend.encode("a", add_special_tokens=False).ids
-        alone, *texts = tokenizer.decode([letter, *([*letter, token] for token in range(len(self.may_stop)))])
-        return [text[len(alone) :] for text in texts]
+        return load_tokenizer(self._model).decode_answers([[token] for token in range(len(self.may_stop))])
