@@ -21,9 +21,9 @@ from tokenmill.executors.batches import completion_schema
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.rows.finish import result_schema
+from tokenmill.runtime.preflight import fingerprint_of
 from tokenmill.runtime.resolve import resolve
 from tokenmill.store.attempt import begin_attempt
-from tokenmill.store.fingerprint import job_fingerprint
 from tokenmill.store.writer import PartWriter
 
 PROMPT_TOKENS, OUTPUT_TOKENS, VOCAB_SIZE, NUM_RANKS = 16, 128, 128_256, 50
@@ -63,7 +63,7 @@ def leave_nearly_finished(folder, num_rows, num_parts):
     dataset = open_dataset(job)
     schema = result_schema(job, dataset.layout)
     resolved = resolve(job)
-    fingerprint = job_fingerprint(job, resolved.setup, resolved.dtype, dataset.fingerprint(), schema)
+    fingerprint = fingerprint_of(job, resolved, dataset)
     one_commit_a_part = job.output.model_copy(update={"part_mb": 0.001})
     writing_seconds = 0
     with begin_attempt(job, fingerprint, num_rows, NUM_RANKS, overwrite=True) as attempt:

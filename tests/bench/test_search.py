@@ -67,7 +67,7 @@ def test_a_trial_is_hopeless_only_beside_one_that_ran():
 
 
 def fingerprint(job):
-    return preflight(job, RunOptions(), [RankHost("here")]).fingerprint
+    return preflight(job, RunOptions(), [RankHost("here")]).fingerprint.settings
 
 
 def test_default_grids_change_no_result(tmp_path):

@@ -2,12 +2,10 @@
 
 import gzip
 import json
-import shutil
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
-import pyarrow.parquet as pq
 import pytest
 
 from support.data import make_job, prompts_of, read_input, run_table, write_parquet
@@ -285,15 +283,3 @@ def test_globs_and_an_output_inside_the_input(tmp_path):
 
     assert found("") == found("**/*.parquet") == found("**") == found("*") == [1, 0, 3]
     assert (found("*.parquet"), found("*/?.parquet"), found("a/**/y.*"), found("[a]")) == ([3], [0], [1], [1, 0])
-
-
-def test_the_fingerprint_follows_content_not_place_or_limit(tmp_path):
-    ids = np.random.default_rng(0).integers(0, 2**31, (3000, 512)).tolist()
-    write_parquet(tmp_path / "in/k=1/a.parquet", {"input_ids": ids})
-    write_parquet(tmp_path / "in/k=2/a.parquet", {"input_ids": IDS})
-    before = open_dataset(make_job(tmp_path / "in")).fingerprint()
-    shutil.copytree(tmp_path / "in", tmp_path / "copy")
-    assert open_dataset(make_job(tmp_path / "copy", input={"limit": 1})).fingerprint() == before
-    pq.write_table(pa.table({"input_ids": ids[::-1]}), tmp_path / "copy/k=1/a.parquet")
-    after = open_dataset(make_job(tmp_path / "copy")).fingerprint()
-    assert [name for name in before if before[name] != after[name]] == ["file k=1/a.parquet"]

@@ -30,9 +30,9 @@ def test_s3(s3):
     expected = [{"row": row, "input_ids": [row + 1], "k": k} for row, k in enumerate("aab")]
     assert read_input("s3://prompts/my set/") == read_input("s3://prompts/my set/k=[ab]/*.parquet") == expected
     assert read_input("s3://prompts/text.jsonl") == [{"row": 0, "text": "hello"}]
-    before = open_dataset(make_job("s3://prompts/text.jsonl")).fingerprint()
+    before = open_dataset(make_job("s3://prompts/text.jsonl")).stamps
     s3.put("text.jsonl", b'{"text": "hallo"}\n')
-    assert open_dataset(make_job("s3://prompts/text.jsonl")).fingerprint() != before
+    assert open_dataset(make_job("s3://prompts/text.jsonl")).stamps != before
     for missing in ("s3://prompts/nothing.parquet", "s3://no-bucket/a.parquet"):
         with pytest.raises(InvalidJob, match=f"cannot read {missing}"):
             read_input(missing)

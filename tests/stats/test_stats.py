@@ -82,7 +82,7 @@ def test_measures_survive_longer_versions_of_a_part_and_a_retry(tmp_path):
         writer = store.writer_for(attempt)
         for row, latency in ((2, 3.0), (1, 5.0)):
             measures = {"num_reused_tokens": 4, "first_token_seconds": 1.0, "latency_seconds": latency}
-            writer.add(store.results([row], n=2), completions([row], n=2, **measures), num_truncated=1)
+            writer.add(store.results([row], n=2), completions([row], n=2, **measures), truncated_rows=[row])
             writer.commit()
         store.commit(writer, store.results([0], n=2, errors={0}))
     _, stats = store.run(tmp_path, 3, n=2, retry_errors=True)

@@ -40,7 +40,7 @@ def test_row_set_agrees_with_a_python_set():
         more, (start, stop) = rng.choice(203, 9, replace=False), sorted(rng.integers(0, 204, 2))
         rows.add(more)
         expected |= set(more.tolist())
-        assert len(rows) == len(expected)
+        assert (len(rows), rows.end()) == (len(expected), max(expected) + 1)
         assert rows.missing(start, stop).tolist() == [row not in expected for row in range(start, stop)]
 
 
@@ -90,11 +90,11 @@ def test_a_higher_limit_withdraws_success_until_the_new_rows_are_there(tmp_path)
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "has no manifest"), ("{", "is damaged"), ('{"format_version": 2}', "format version 2")],
+    [(None, "has no manifest"), ("{", "is damaged"), ('{"format_version": 3}', "format version 3")],
 )
 def test_results_without_a_known_manifest_need_overwrite(tmp_path, content, message):
     store.run(tmp_path, 10)
-    assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == 2
     (tmp_path / "manifest.json").write_text(content) if content else (tmp_path / "manifest.json").unlink()
     with pytest.raises(InvalidJob, match=message):
         store.run(tmp_path, 10)
@@ -128,7 +128,10 @@ def test_an_output_cannot_be_its_own_input(tmp_path, source):
     (tmp_path / "link").symlink_to("out")
     job = store.make_job(tmp_path / "out")
     job = job.model_copy(update={"input": job.input.model_copy(update={"path": (str(tmp_path / source),)})})
-    with pytest.raises(InvalidJob, match="overlaps"), begin_attempt(job, CHANGED, 5, 1, overwrite=True):
+    with (
+        pytest.raises(InvalidJob, match="overlaps"),
+        begin_attempt(job, store.fingerprint_of(job, CHANGED), 5, 1, overwrite=True),
+    ):
         pass
     assert len(store.stored_lines(tmp_path / "out")) == 5
 

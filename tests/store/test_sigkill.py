@@ -1,16 +1,17 @@
-"""SIGKILL before every step of a commit, a retry and an overwrite, and then the same command again."""
+"""SIGKILL before every step of a commit, a retry, a change and an overwrite, and then the same command again."""
 
 import json
 import subprocess
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 
 from support import store
 from support.crashes import NUM_ROWS, NUM_SAMPLES, OTHER_JOB
 from support.jobs import environment
 from tokenmill.errors import InvalidJob
-from tokenmill.store.folder import OutputFolder
+from tokenmill.store.folder import OutputFolder, author_of
 from tokenmill.store.manifest import read_manifest
 from tokenmill.store.verify import verify_output
 
@@ -64,11 +65,22 @@ def test_retry(tmp_path):
     assert all(rerun <= errors for rerun in reruns)
 
 
+def test_a_higher_max_tokens_leaves_no_answer_that_the_lower_one_cut_off(tmp_path):
+    store.run(tmp_path / "start", NUM_ROWS, n=NUM_SAMPLES)
+    cut_off = {line["row"] for line in EVERY_LINE if line["finish_reason"] == "length"}
+    for site in crash_sites(tmp_path, "longer"):
+        assert set(finish(site, max_tokens=5)) <= cut_off
+        first_attempts = [part for part in OutputFolder(site).parts() if author_of(part)[0] == 1]
+        assert {row for part in first_attempts for row in pq.read_table(part)["row"].to_pylist()} == set(
+            range(NUM_ROWS)
+        ) - cut_off
+
+
 def test_overwrite_never_mixes_two_jobs(tmp_path):
     store.run(tmp_path / "start", NUM_ROWS, n=NUM_SAMPLES, errors=range(NUM_ROWS))
     for site in crash_sites(tmp_path, "overwrite"):
         out = OutputFolder(site)
-        if out.parts() and read_manifest(out).fingerprint != OTHER_JOB:
+        if out.parts() and read_manifest(out).settings != OTHER_JOB:
             with pytest.raises(InvalidJob, match="a different job"):
                 finish(site, fingerprint=OTHER_JOB)
             finish(site, fingerprint=OTHER_JOB, overwrite=True)

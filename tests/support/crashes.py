@@ -45,6 +45,7 @@ def main(folder, name):
     options = {
         "commit": {},
         "retry": {"retry_errors": True},
+        "longer": {"max_tokens": 5},
         "overwrite": {"overwrite": True, "fingerprint": OTHER_JOB},
     }
     store.run(folder / "warm-up", 1)  # so that each child need not import and compile again

@@ -11,6 +11,8 @@ from tokenmill.job.spec import Job
 from tokenmill.report.finish import finish_attempt
 from tokenmill.rows.finish import result_schema
 from tokenmill.store.attempt import begin_attempt
+from tokenmill.store.bounds import Bounds
+from tokenmill.store.fingerprint import Fingerprint
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.writer import PartWriter
 
@@ -55,9 +57,15 @@ def results(rows, n=1, errors=()):
     return pa.Table.from_pylist(result_lines(rows, n, errors), SCHEMA)
 
 
+def fingerprint_of(job, settings):
+    return Fingerprint(settings, Bounds.of(job.model_dump(mode="json"), 99, 100))
+
+
 @contextmanager
-def attempt_on(out, num_rows, *, n=1, num_ranks=2, fingerprint=FINGERPRINT, **options):
-    with begin_attempt(make_job(out, n), fingerprint, num_rows, num_ranks, **options) as attempt:
+def attempt_on(out, num_rows, *, n=1, num_ranks=2, fingerprint=FINGERPRINT, max_tokens=4, **options):
+    job = make_job(out, n)
+    job = job.model_copy(update={"sampling": job.sampling.model_copy(update={"max_tokens": max_tokens})})
+    with begin_attempt(job, fingerprint_of(job, fingerprint), num_rows, num_ranks, **options) as attempt:
         yield attempt
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +23,9 @@ from tokenmill.inputs.formats.records import RecordReader, Shapes
 from tokenmill.inputs.formats.shapes import WHOLE_NUMBER
 from tokenmill.inputs.formats.tables import NAMES_HINT
 from tokenmill.inputs.layout import Layout, lay_out
+from tokenmill.inputs.stamps import Stamp
 from tokenmill.job.spec import Job
 from tokenmill.rows.template import variable_name
-from tokenmill.store.digest import SAMPLED_BLOCKS, sampled_digest
 
 MIN_SCANNED_ROWS = 100_000
 """With `input.limit`, text files are scanned for their columns only this far, or to the limit."""
@@ -36,7 +37,6 @@ _BINARY_READERS: dict[str, Callable[[InputFile], Reader]] = {
 }
 _BLOCK_BYTES = 2**24
 _PLAN_BYTES_PER_ROW = 256
-_MANY_FILES = 1000
 _THREADS = 8
 _ROWS_SNIFFED = 16
 _LIST_AS_TEXT = r"""(?s)^\[\s*(\d[\d\s,]*|\{\s*["'](role|content|from)["'].*)\]\s*$"""
@@ -50,28 +50,18 @@ def _all_rows(start: int, stop: int) -> Flags:
 class Dataset:
     _job: Job
     files: list[InputFile]
+    stamps: list[Stamp]
+    """Of each file, from before it was first read."""
     _readers: list[tuple[InputFile, Reader]]
     """Of the files that have rows."""
     layout: Layout
     num_rows: int
 
-    def fingerprint(self) -> dict[str, str]:
-        """What the results depend on, in entries that can be named when they change."""
-
-        def digest(file: InputFile) -> str:
-            with _blaming(file), file.open() as source:
-                return sampled_digest(source, SAMPLED_BLOCKS if len(self.files) <= _MANY_FILES else 3)
-
-        with ThreadPoolExecutor(_THREADS) as pool:
-            files = {
-                f"file {file.name}": text for file, text in zip(self.files, pool.map(digest, self.files), strict=True)
-            }
-        layout = self.layout
-        return files | {
-            "prompt": ", ".join(layout.prompt_columns),
-            "option columns": ", ".join(f"{option}={name}" for option, name in sorted(layout.option_columns.items())),
-            "carried columns": ", ".join(f"{name}: {layout.schema.field(name).type}" for name in layout.carried),
-        }
+    def rows_of_files(self) -> list[range]:
+        """For each of `files`. Those past `input.limit` have none."""
+        counts = {file.shown: reader.num_rows for file, reader in self._readers}
+        ends = [min(end, self.num_rows) for end in accumulate(counts.get(file.shown, 0) for file in self.files)]
+        return list(map(range, [0, *ends], ends))
 
     def windows(self, wanted: Wanted | None = None) -> Iterator[pa.Table]:
         """The wanted rows in input order. A window is several batches: take from it with `take_rows`."""
@@ -161,9 +151,11 @@ class _Window:
         pa.default_memory_pool().release_unused()  # or it keeps the last window's pages beside the next one's
 
 
-def open_dataset(job: Job) -> Dataset:
-    """Looks at every file, so that a bad one is found before a model loads."""
-    files = find_files(job)
+def open_dataset(job: Job, files: list[InputFile] | None = None) -> Dataset:
+    """Looks at every file, so that a bad one is found before a model loads. `files` are the job's, in another order."""
+    files = files or find_files(job)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        stamps = list(pool.map(_stamp, files))
     if (job.input.names or job.input.quoted is not None) and not any(file.format in ("csv", "tsv") for file in files):
         raise InvalidJob(f"input.names and input.quoted are for CSV and TSV, and {files[0].shown} is neither")
     readers = [(file, reader) for file, reader in _open_readers(files, job) if reader.num_rows]
@@ -182,9 +174,9 @@ def open_dataset(job: Job) -> Dataset:
     _check_files(readers, layout)
     num_rows = sum(reader.num_rows for _, reader in readers)
     if layout.kind == "text":
-        _refuse_lists_as_text(Dataset(job, files, readers, layout, min(num_rows, _ROWS_SNIFFED)))
-    _refuse_absent_members(Dataset(job, files, readers, layout, num_rows), job)
-    return Dataset(job, files, readers, layout, min(num_rows, job.input.limit or num_rows))
+        _refuse_lists_as_text(Dataset(job, files, stamps, readers, layout, min(num_rows, _ROWS_SNIFFED)))
+    _refuse_absent_members(Dataset(job, files, stamps, readers, layout, num_rows), job)
+    return Dataset(job, files, stamps, readers, layout, min(num_rows, job.input.limit or num_rows))
 
 
 @contextmanager
@@ -195,6 +187,11 @@ def _blaming(file: InputFile, when_unreachable: type[TokenmillError] = InvalidJo
         raise when_unreachable(f"{file.shown}: {error}") from None
     except (ValueError, pa.ArrowException) as error:
         raise InvalidJob(f"{file.shown}: {error}") from None
+
+
+def _stamp(file: InputFile) -> Stamp:
+    with _blaming(file):
+        return file.stamp()
 
 
 def _open_readers(files: list[InputFile], job: Job) -> Iterator[tuple[InputFile, Reader]]:

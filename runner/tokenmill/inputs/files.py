@@ -16,6 +16,7 @@ from pyarrow import fs
 
 from tokenmill.errors import InputUnreachable, InvalidJob
 from tokenmill.inputs.remote import COMPRESSIONS, RemoteFiles, connect, is_remote
+from tokenmill.inputs.stamps import Stamp
 from tokenmill.job.diagnostics import did_you_mean
 from tokenmill.job.io import Format, is_url
 from tokenmill.job.spec import Job
@@ -48,6 +49,9 @@ class InputFile:
     format: Format
     partitions: dict[str, str | None]
     """What Hive's `key=value` folders say of every row."""
+
+    def stamp(self) -> Stamp:
+        return self.filesystem.stamp(self.path) if isinstance(self.filesystem, RemoteFiles) else Stamp.of(self.path)
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)

@@ -16,6 +16,7 @@ from pyarrow import fs
 
 from tokenmill.errors import InputUnreachable, TokenmillError
 from tokenmill.inputs import hub
+from tokenmill.inputs.stamps import Stamp
 from tokenmill.job.io import is_url
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ _REFUSAL = re.compile(
     r"ACCESS_DENIED|NO_SUCH_|NOT_FOUND|INVALID_ACCESS_KEY|SIGNATURE_|PERMISSION_DENIED|UNAUTHENTICATED|"
     r"Bucket '.*' not found|(HTTP status |Client error '|^)(30[17]|4(?!08|29)\d\d)\b"
 )
+_VERSION_KEY = re.compile("etag|md5|digest|blob_id|generation|mtime|modif|created", re.IGNORECASE)
 
 
 def is_remote(location: str) -> bool:
@@ -79,6 +81,24 @@ class RemoteFiles:
         if compression and path.endswith(COMPRESSIONS):
             return pa.CompressedInputStream(file, pa.Codec.detect(path).name)
         return file
+
+    def stamp(self, path: str) -> Stamp:
+        return self.retry(partial(self._stamp, path))
+
+    def _stamp(self, path: str) -> Stamp:
+        """From an ETag or the like where there is one, as a store's times go by whole seconds."""
+        if isinstance(self._filesystem, fs.PyFileSystem):
+            store = self._filesystem.handler.fs
+            if not hub.is_dataset(self._url):  # which is pinned to a commit
+                store.invalidate_cache()
+            facts = store.info(path)
+        else:
+            with self._filesystem.open_input_file(path) as file:
+                facts = file.metadata() | {"size": file.size()}
+        versions = [value for key, value in sorted(facts.items()) if value and _VERSION_KEY.search(key)]
+        versions = versions or list(filter(None, [self._filesystem.get_file_info(path).mtime_ns]))
+        version = " ".join(value.decode() if isinstance(value, bytes) else str(value) for value in versions)
+        return Stamp(facts["size"] or 0, version or None)
 
     def retry(self, request: Callable[[], Result]) -> Result:
         deadline, pause = None, _FIRST_PAUSE_SECONDS

@@ -78,7 +78,7 @@ class Engine(Section):
         "auto", pattern=r"^(auto|builtin|tensorrt|trtllm|vllm|[\w.]+:\w+)$"
     )
     """`auto`, `builtin`, `tensorrt`, `trtllm`, `vllm`, or `module:Class` for an executor of your own."""
-    device: Annotated[Literal["auto", "cuda", "cpu"], Effect.NONE] = "auto"
+    device: Annotated[Literal["auto", "cuda", "cpu"], Effect.CACHE] = "auto"
     """`auto` takes GPUs where there are any."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Effect.RESOLVED] = "auto"
     """`auto` is float32 on the CPU, and on a GPU the checkpoint's 16-bit type."""
@@ -90,31 +90,31 @@ class Engine(Section):
     """`random` builds the model from its config alone, for timing. The output is marked as such."""
     trust_remote_code: Annotated[bool, Effect.NONE] = False
     """Run Python code that comes with the model."""
-    tensor_parallel: Annotated[PositiveInt, Effect.NONE] = 1
+    tensor_parallel: Annotated[PositiveInt, Effect.CACHE] = 1
     """GPUs that share each layer. A TensorRT engine folder states its own."""
-    pipeline_parallel: Annotated[PositiveInt, Effect.NONE, Only("tensorrt", "trtllm", "vllm")] = 1
+    pipeline_parallel: Annotated[PositiveInt, Effect.CACHE, Only("tensorrt", "trtllm", "vllm")] = 1
     """Pipeline stages."""
-    expert_parallel: Annotated[PositiveInt, Effect.NONE, Only("trtllm", "vllm")] = 1
+    expert_parallel: Annotated[PositiveInt, Effect.CACHE, Only("trtllm", "vllm")] = 1
     """Of the `tensor_parallel` GPUs, how many divide the experts."""
     mode: Annotated[Literal["auto", "orchestrator", "leader"], Effect.NONE] = "auto"
     """How a TensorRT engine's workers start. `auto` is orchestrator for a sharded engine within a node."""
     executor_worker: Annotated[Path | None, Effect.NONE, Only("tensorrt")] = None
     """The program that orchestrator mode starts for each GPU. By default, TensorRT-LLM's own `executorWorker`."""
-    max_batch_size: Annotated[PositiveInt | None, Effect.NONE] = None
+    max_batch_size: Annotated[PositiveInt | None, Effect.CACHE] = None
     """The most sequences that generate at once."""
-    max_batch_tokens: Annotated[PositiveInt | None, Effect.NONE] = None
+    max_batch_tokens: Annotated[PositiveInt | None, Effect.CACHE] = None
     """The most tokens in one forward pass."""
-    max_sequence_tokens: Annotated[int | None, Effect.NONE] = Field(None, ge=2)
+    max_sequence_tokens: Annotated[int | None, Effect.BOUND] = Field(None, ge=2)
     """The context: prompt and answer together. By default, the model's."""
-    kv_fraction: Annotated[float | None, Effect.NONE] = Field(None, gt=0, lt=1)
+    kv_fraction: Annotated[float | None, Effect.CACHE] = Field(None, gt=0, lt=1)
     """The share of the GPU memory left after loading that holds the KV cache."""
-    kv_tokens: Annotated[PositiveInt | None, Effect.NONE] = None
+    kv_tokens: Annotated[PositiveInt | None, Effect.CACHE] = None
     """A cap on the tokens in the KV cache."""
-    gpu_memory_gb: Annotated[PositiveFloat | None, Effect.NONE, Only("builtin")] = None
+    gpu_memory_gb: Annotated[PositiveFloat | None, Effect.CACHE, Only("builtin")] = None
     """A cap on all that the engine takes of each GPU, in GiB."""
     prefix_reuse: Annotated[bool | None, Effect.NONE] = None
     """Compute a prefix that rows share only once. By default on, where the engine allows."""
-    chunked_prefill: Annotated[bool | None, Effect.NONE] = None
+    chunked_prefill: Annotated[bool | None, Effect.CACHE] = None
     """Spread a long prompt over several forward passes. By default on, where the engine allows."""
     scheduler_policy: Annotated[Literal["max_utilization", "guaranteed_no_evict"] | None, Effect.NONE] = None
     """Admit rows hopefully and preempt when the cache fills, or only when `max_tokens` is sure to fit."""

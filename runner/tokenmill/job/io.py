@@ -47,9 +47,9 @@ class Input(Section):
     """An id to strip from both ends of each prompt, for padded ids that come without an `attention_mask` column."""
     limit: Annotated[PositiveInt | None, Effect.NONE] = None
     """Run only the first rows. It may be raised between attempts."""
-    too_long: Annotated[Literal["error", "keep_start", "keep_end"], Effect.NONE] = "error"
+    too_long: Annotated[Literal["error", "keep_start", "keep_end"], Effect.BOUND] = "error"
     """What becomes of a prompt that the model cannot hold: an error row, or a truncated prompt."""
-    max_row_mb: Annotated[float, Effect.NONE] = Field(16, gt=0, le=256)
+    max_row_mb: Annotated[float, Effect.BOUND] = Field(16, gt=0, le=256)
     """The largest prompt, and the longest line of a text file, in MiB."""
     window_mb: Annotated[PositiveFloat, Effect.NONE] = 256
     """How much input is read and planned at a time, in MiB. Rows in different windows share no prefill."""

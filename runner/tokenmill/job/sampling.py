@@ -50,7 +50,7 @@ _RANDOMISING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 class Sampling(Section):
     """Decoding. Any option but those for log-probabilities can come from the input: `max_tokens: {column: budget}`."""
 
-    max_tokens: int = Field(256, ge=0, lt=2**31)
+    max_tokens: Annotated[int, Effect.BOUND] = Field(256, ge=0, lt=2**31)
     """The most tokens to generate, cut to the room left in the context. 0 only scores the prompt."""
     min_tokens: int = Field(0, ge=0, lt=2**31)
     """EOS and `stop_ids` cannot be chosen before this many tokens."""
@@ -92,7 +92,7 @@ class Sampling(Section):
     """Answers match this regular expression."""
     choices: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
     """Each answer is one of these strings."""
-    timeout_seconds: Annotated[PositiveFloat | None, Effect.NONE] = None
+    timeout_seconds: Annotated[PositiveFloat | None, Effect.BOUND] = None
     """A row that has run for this long becomes an error row."""
     logprobs: bool = False
     """Write the log-probability of each chosen token, and their sum."""

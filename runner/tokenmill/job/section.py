@@ -28,6 +28,10 @@ class Effect(Enum):
     """Another value gives other results."""
     RESOLVED = auto()
     """What it resolves to counts, so that a moved model or a spelt-out default is no change."""
+    BOUND = auto()
+    """It bears only on the rows that reach it. `store.bounds` must know how to find them."""
+    CACHE = auto()
+    """It sizes the KV cache, and so bears only on the rows that fill it."""
     NONE = auto()
     """It may change between the attempts of a job."""
 

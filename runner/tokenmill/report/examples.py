@@ -76,7 +76,7 @@ def _shown_columns(names: list[str], manifest: Manifest) -> dict[str, str]:
     """Of a template's columns, the first stands for the prompt."""
     columns = {name: name for name in ("row", "sample", "finish_reason")}
     columns["output_text" if "output_text" in names else "output_ids"] = "answer"
-    prompt = manifest.fingerprint.get("input prompt", "").split(", ")[0]
+    prompt = manifest.settings.get("input prompt", "").split(", ")[0]
     prompt = f"source_{prompt}" if prompt in RESULT_COLUMNS else prompt
     return columns | ({prompt: "prompt"} if prompt in names else {})
 

@@ -14,12 +14,12 @@ from tokenmill.store.staging import explain_write_error
 
 
 def finish_attempt(attempt: Attempt, failure: str | None = None) -> Stats:
-    """`_SUCCESS` comes last, and only if the parts hold every row."""
+    """`_SUCCESS` comes last, and only if the parts hold every row of the input as it is now."""
     out, staging = attempt.out, attempt.staging()
     stats = compile_stats(out, attempt.manifest, attempt.end(failure))
     staging.write(out.stats, _as_json(stats))
     staging.write(out.report, render_report(out, attempt.manifest, stats))
-    if stats["complete"]:
+    if stats["complete"] and not attempt.files.change:
         staging.write(out.success, "")
     return stats
 

@@ -68,7 +68,7 @@ class Finished:
     results: pa.Table
     completions: pa.RecordBatch
     """The lines that they were made from."""
-    num_truncated: int
+    truncated_rows: list[int]
 
 
 class Finisher:
@@ -111,8 +111,8 @@ class Finisher:
             inputs = self._held.take(rows[start:stop])
             self._held.drop(rows[start:stop])
             lines = completions.slice(bounds[start], bounds[stop] - bounds[start])
-            num_truncated = int(inputs["truncated"].to_numpy().sum())
-            yield Finished(self._results(lines, counts[start:stop], inputs), lines, num_truncated)
+            truncated_rows = inputs["row"].filter(inputs["truncated"]).to_pylist()
+            yield Finished(self._results(lines, counts[start:stop], inputs), lines, truncated_rows)
 
     def _results(self, lines: pa.RecordBatch, counts: Ints, inputs: pa.Table) -> pa.Table:
         # A row that failed is one line, but has a result for each of its samples.

@@ -11,13 +11,16 @@ from tokenmill.cluster.placement import RankHost
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.arrays import Flags
 from tokenmill.inputs.dataset import Dataset, open_dataset
+from tokenmill.inputs.files import find_files
 from tokenmill.job.spec import Job
 from tokenmill.report.format import counted
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.resolve import Resolved, resolve
+from tokenmill.store.changes import in_recorded_order
 from tokenmill.store.fingerprint import Fingerprint, job_fingerprint
+from tokenmill.store.folder import OutputFolder
 
 FIRST_ROWS = 1000
 
@@ -32,15 +35,26 @@ class Preflight:
 
 
 def preflight(job: Job, options: RunOptions, hosts: Sequence[RankHost]) -> Preflight:
-    dataset = open_dataset(job)
+    dataset = open_input(job, overwrite=options.overwrite)
     resolved = resolve(job, hosts, overwrite=options.overwrite, streaming=options.streaming)
     setup, places = resolved.setup, resolved.places
     _refuse_bad_beginning(job, dataset, Preparer(job, dataset.layout, setup.model, resolved.blueprint.limits))
-    fingerprint = job_fingerprint(job, setup, resolved.dtype, dataset.fingerprint(), result_schema(job, dataset.layout))
+    fingerprint = fingerprint_of(job, resolved, dataset)
     hardware = f"{counted(places[0].num_gpus, 'GPU')} each" if places[0].num_gpus else "the CPU"
     backend = f"backend {setup.engine.backend}, as {resolved.backend_reason}"
     note = f"{counted(len(places), 'replica')} on {hardware}; {backend}"
     return Preflight(dataset, resolved, fingerprint, (note, *resolved.placement.notes))
+
+
+def open_input(job: Job, *, overwrite: bool = False) -> Dataset:
+    """With its rows numbered as the job's output folder has them."""
+    files = find_files(job)
+    return open_dataset(job, files if overwrite else in_recorded_order(OutputFolder(job.output.path), files))
+
+
+def fingerprint_of(job: Job, resolved: Resolved, dataset: Dataset) -> Fingerprint:
+    schema = result_schema(job, dataset.layout)
+    return job_fingerprint(job, resolved.setup, resolved.dtype, resolved.blueprint.limits, dataset, schema)
 
 
 def _refuse_bad_beginning(job: Job, dataset: Dataset, preparer: Preparer) -> None:

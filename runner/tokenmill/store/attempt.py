@@ -3,33 +3,39 @@
 import copy
 import logging
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
-import pyarrow.compute as pc
 import yaml
 from pydantic import BaseModel
 
 from tokenmill.job.document import to_yaml
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
+from tokenmill.store.bounds import BoundsChange
+from tokenmill.store.changes import changed_settings, check_output
 from tokenmill.store.claim import OWNER_FILE, Claim
+from tokenmill.store.files import pair_up
 from tokenmill.store.fingerprint import Fingerprint
 from tokenmill.store.folder import OutputFolder
-from tokenmill.store.manifest import Manifest, check_output, find_manifest
-from tokenmill.store.part import DamagedPart, Draft, open_part, stamp_part
+from tokenmill.store.manifest import Manifest, find_manifest
+from tokenmill.store.part import stamp_part
 from tokenmill.store.progress import Progress, progress_file
 from tokenmill.store.redact import redact, redact_job
+from tokenmill.store.redo import drop_rows, rows_to_redo
 from tokenmill.store.rows import RowSet
 from tokenmill.store.scan import PartScan
 from tokenmill.store.staging import Staging, fence, sync_folder
+from tokenmill.store.watch import FileWatch
 
 log = logging.getLogger(__name__)
 
 RECORD_FILE = "attempt.json"
+_LAST_DIGESTS_SECONDS = 5.0
 Outcome = Literal["complete", "stopped", "failed"]
 
 
@@ -48,15 +54,17 @@ class Attempt:
     committed: RowSet
     error_rows: int
 
-    def __init__(self, out: OutputFolder, manifest: Manifest, number: int, num_ranks: int) -> None:
+    def __init__(
+        self, out: OutputFolder, manifest: Manifest, fingerprint: Fingerprint, number: int, num_ranks: int
+    ) -> None:
         self.out, self.manifest, self.number = out, manifest, number
-        self._num_ranks = num_ranks
-        self._job_digest = manifest.job_digest
+        self.files = FileWatch(fingerprint.files, self._save_manifest)
+        self._fingerprint, self._num_ranks = fingerprint, num_ranks
         self._record: AttemptRecord | None = None
         self._inherited = manifest.scan([])
 
     def staging(self, rank: int | None = None) -> Staging:
-        return Staging(self.out, self._job_digest, self.number, rank)
+        return Staging(self.out, self.manifest.job_id, self.number, rank)
 
     def publish(self, progress: Progress) -> None:
         self.staging().write(progress_file(self.out, self.number), progress.model_dump_json(), durable=False)
@@ -78,8 +86,9 @@ class Attempt:
         for rank in range(self._num_ranks):
             self.fence(rank)
         scan = self.scan()
+        self.files.close(_LAST_DIGESTS_SECONDS if scan.is_complete else 0)
         if self._record:
-            outcome = "complete" if scan.is_complete else "failed" if failure else "stopped"
+            outcome = "complete" if scan.is_complete and not self.files.change else "failed" if failure else "stopped"
             ending = {"ended_at": time.time(), "outcome": outcome, "failure": redact(failure)}
             self._save(self._record.model_copy(update=ending))
         return scan
@@ -91,20 +100,18 @@ class Attempt:
         for path in (*self.out.parts(), *self.out.damaged.glob("part-*.parquet.damaged"), *records):
             self.staging().remove(path)
 
-    def _resume(self, started_at: float, retry_errors: bool) -> None:
+    def _resume(self, started_at: float, change: BoundsChange, retry_errors: bool) -> None:
+        """Rows are taken out while the old manifest stands, so a crash on the way leaves the old job with fewer."""
         scan = self.manifest.scan(self.out.parts())
-        retried = scan.with_error_rows if retry_errors else []
-        if retried or not scan.is_complete:
+        redone = rows_to_redo(scan, change, retry_errors)
+        if redone or not scan.is_complete:
             self._withdraw_conclusions()
             self._set_aside(scan.faults)
             self._save(AttemptRecord(started_at=started_at))
         for part, stamp in scan.touched.items():
             stamp_part(part, stamp)
-        if retried:
-            log.info("retrying %s error rows", f"{scan.tally.error_rows:,}")
-            for part in retried:
-                self._drop_error_rows(part)
-        if retried or scan.touched:
+        self._set_aside(drop_rows(self.staging(), redone, change))
+        if redone or scan.touched:
             scan = self.manifest.scan(self.out.parts(), check_bytes=0)
         self._inherited = scan
         self.committed, self.error_rows = copy.deepcopy(scan.committed), scan.tally.error_rows
@@ -112,8 +119,13 @@ class Attempt:
     def _describe(self, job: Job) -> None:
         with self.staging().explaining_failure():
             self.out.data.mkdir(exist_ok=True)
-        self.staging().write(self.out.manifest, self.manifest.model_dump_json(indent=2) + "\n")
+        self._save_manifest()
         self.staging().write(self.out.job_file, to_yaml(redact_job(yaml.safe_load(dump_job(job)))))
+
+    def _save_manifest(self) -> None:
+        self.manifest.model_files = [file.record() for file in self._fingerprint.model_files]
+        self.manifest.input_files = [file.record() for file in self._fingerprint.input_files]
+        self.staging().write(self.out.manifest, self.manifest.model_dump_json(indent=2) + "\n")
 
     def _save(self, record: AttemptRecord) -> None:
         self._record = record
@@ -133,21 +145,6 @@ class Attempt:
             part, fault = faults.popitem()
             log.warning("%s is damaged: %s. It moves to %s, and its rows run again", part.name, fault, self.out.damaged)
             self.staging().remove(part, keep_as=self.out.damaged / f"{part.name}.damaged")
-
-    def _drop_error_rows(self, path: Path) -> None:
-        staging = self.staging()
-        try:
-            with staging.explaining_failure(), open_part(path) as part:
-                part.check()
-                if part.footer.tally.error_rows < part.footer.tally.rows:
-                    draft = Draft(staging, path, part.schema)
-                    for table in part.tables():
-                        draft.write(table.filter(pc.not_equal(table["finish_reason"], "error")))
-                    draft.commit(part.footer.measures, part.footer.committed_at)
-                    return
-            staging.remove(path)
-        except DamagedPart as fault:
-            self._set_aside({path: str(fault)})
 
 
 @contextmanager
@@ -170,20 +167,54 @@ def begin_attempt(
     try:
         check_output(job, fingerprint, num_rows, overwrite=overwrite)  # only now does the folder hold still
         earlier = find_manifest(out)
-        if overwrite or (earlier and earlier.fingerprint != fingerprint):
+        if earlier:
+            _adopt_digests(fingerprint, earlier)
+        if overwrite or (earlier and not (out.parts() or _is_same_job(earlier, fingerprint, num_rows))):
             earlier = None
         manifest = Manifest(
+            job_id=earlier.job_id if earlier else uuid.uuid4().hex,
             began_at=earlier.began_at if earlier else datetime.fromtimestamp(started_at).astimezone(),
             num_rows=num_rows,
             job=redact_job(job.model_dump(mode="json")),
             tokenizer_folder=tokenizer_folder,
-            fingerprint=fingerprint,
+            settings=fingerprint.settings,
+            mends=list(fingerprint.mends),
+            bounds=fingerprint.bounds,
+            model_files=[],
+            input_files=[],
         )
-        attempt = Attempt(out, manifest, claim.number, num_ranks)
-        if overwrite or not (earlier or out.parts()):
+        attempt = Attempt(out, manifest, fingerprint, claim.number, num_ranks)
+        if earlier:
+            _announce_new_files(fingerprint, earlier)
+        else:
             attempt._clear()
-        attempt._resume(started_at, retry_errors)
+        attempt._resume(started_at, BoundsChange((earlier or manifest).bounds, manifest.bounds, job), retry_errors)
         attempt._describe(job)
-        yield attempt
+        with attempt.files:
+            yield attempt
     finally:
         claim.release()
+
+
+def _adopt_digests(fingerprint: Fingerprint, earlier: Manifest) -> None:
+    """Even a job that starts again need not read the same files again."""
+    records = {record.path: record for record in earlier.model_files + earlier.input_files}
+    for file in fingerprint.files:
+        if file.path in records:
+            file.adopt_digest(records[file.path])
+
+
+def _is_same_job(earlier: Manifest, fingerprint: Fingerprint, num_rows: int) -> bool:
+    """Whether attempts that committed nothing are still part of the job's history."""
+    return (earlier.num_rows, earlier.bounds) == (num_rows, fingerprint.bounds) and not changed_settings(
+        earlier, fingerprint
+    )
+
+
+def _announce_new_files(fingerprint: Fingerprint, earlier: Manifest) -> None:
+    known = {file.path for file in pair_up(earlier.input_files, fingerprint.input_files) if file}
+    if new := [file for file in fingerprint.input_files if file.rows and file.path not in known]:
+        names = new[0].name + (f" and {len(new) - 1:,} more" if len(new) > 1 else "")
+        log.info(
+            "rows to append: %s, from the new input in %s", f"{sum(len(file.rows or ()) for file in new):,}", names
+        )

@@ -2,86 +2,136 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.executors.protocol import Setup
-from tokenmill.job.section import Effect
-from tokenmill.job.spec import SECTIONS, Job
-from tokenmill.store.digest import sampled_digest
+from tokenmill.executors.protocol import Limits, Setup
+from tokenmill.inputs.dataset import Dataset
+from tokenmill.inputs.layout import Layout
+from tokenmill.job.section import Effect, Section
+from tokenmill.job.spec import Job
+from tokenmill.store.bounds import Bounds
+from tokenmill.store.files import TrackedFile
 from tokenmill.store.redact import redact
-
-Fingerprint = dict[str, str]
 
 # Of each of these, the first kind that is present is the one that gets loaded.
 _WEIGHTS = (["*.engine"], ["*.safetensors"], ["*.bin"])
 _VOCABULARIES = (["tokenizer.json"], ["*.model", "*.tiktoken", "vocab.*", "merges.txt"])
 _MODEL_SETTINGS = ["config.json", "*quant*.json", "*.index.json"]
-_TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+_TOKENIZER_SETTINGS = [
+    *("tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+]
 _LONGEST_VALUE = 200
-_CHANGES_NAMED = 8
 
 
-def job_fingerprint(job: Job, setup: Setup, dtype: str, dataset: Mapping[str, str], schema: pa.Schema) -> Fingerprint:
-    fingerprint = {
-        f"{section}.{name}": _describe(value)
-        for section, model in SECTIONS.items()
-        if Job.effect_of(section) is Effect.VALUE
-        for name, value in getattr(job, section).model_dump(mode="json").items()
-        if model.effect_of(name) is Effect.VALUE
-    }
+@dataclass(frozen=True)
+class Fingerprint:
+    settings: dict[str, str]
+    """A change of any of these would change any row."""
+    bounds: Bounds
+    input_files: list[TrackedFile] = field(default_factory=list)
+    model_files: list[TrackedFile] = field(default_factory=list)
+    optional: frozenset[str] = frozenset()
+    """The settings that a manifest from an earlier release may lack, such as those that are at their defaults."""
+    mends: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def files(self) -> list[TrackedFile]:
+        return self.model_files + self.input_files
+
+
+def job_fingerprint(
+    job: Job,
+    setup: Setup,
+    dtype: str,
+    limits: Limits,
+    dataset: Dataset,
+    schema: pa.Schema,
+    code: Mapping[str, str] | None = None,
+) -> Fingerprint:
+    """Reads no file. `code` is the digest of each module of the user's that shapes the results."""
+    declared = list(_declared_settings(job))
+    settings = {name: _describe(value) for name, value, _ in declared}
     options = redact(job.engine.model_dump(mode="json")["options"])
-    fingerprint |= {f"engine.options.{name}": _describe(value) for name, value in options.items()}
-    fingerprint |= {
+    settings |= {f"engine.options.{name}": _describe(value) for name, value in options.items()}
+    settings |= {
         "engine.backend": setup.engine.backend,
-        "engine.dtype": setup.engine.dtype if setup.model.is_tensorrt else dtype,  # an engine's files fix it
+        "engine.dtype": dtype,
         "engine.eos_ids": _describe(sorted(setup.model.eos_ids)),
+        **({"engine.revision": setup.model.hub_commit} if setup.model.hub_commit else {}),
         "output columns": ", ".join(schema.names),
+        **_column_roles(dataset.layout),
+        **{f"the digest of {name}": digest for name, digest in (code or {}).items()},
     }
-    fingerprint |= {f"input {name}": value for name, value in dataset.items()}
-    return fingerprint | _model_files(setup) | _tokenizer_files(setup.model.tokenizer_folder)
+    return Fingerprint(
+        settings=settings,
+        bounds=Bounds.of(job.model_dump(mode="json"), limits.max_prompt_tokens, limits.max_sequence_tokens),
+        input_files=[
+            TrackedFile(file.name, file.path, stamp, file.open, file.stamp, rows)
+            for file, stamp, rows in zip(dataset.files, dataset.stamps, dataset.rows_of_files(), strict=True)
+        ],
+        model_files=model_files(setup),
+        optional=frozenset(
+            {"engine.dtype", "input prompt types", *(name for name, _, is_set in declared if not is_set)}
+        ),
+        mends=_mends(job, setup, dataset.layout),
+    )
 
 
-def digest_of(fingerprint: Fingerprint) -> str:
-    return _digest(json.dumps(fingerprint, sort_keys=True).encode())
+def model_files(setup: Setup) -> list[TrackedFile]:
+    """All files but the input that results depend on. A model from the hub is known by its commit instead."""
+    model, paths = setup.model, dict[str, Path]()
+    if not model.hub_commit:
+        found = _matching(model.folder, _MODEL_SETTINGS + (["*.py"] if setup.engine.trust_remote_code else []))
+        found += [] if setup.engine.weights == "random" else _first_kind(model.folder, _WEIGHTS)
+        paths |= {f"model file {path.name}": path for path in found}
+    if folder := model.tokenizer_folder:
+        found = _first_kind(folder, _VOCABULARIES) + _matching(folder, _TOKENIZER_SETTINGS)
+        paths |= {f"tokenizer file {path.relative_to(folder)}": path for path in found}
+    return [TrackedFile.local(name, path) for name, path in paths.items()]
 
 
-def describe_changes(old: Fingerprint, new: Fingerprint) -> list[str]:
-    changes = []
-    for name in old | new:
-        if old.get(name) == new.get(name):
+def _mends(job: Job, setup: Setup, layout: Layout) -> dict[str, str]:
+    """Each way in which this release would give this job other results than an earlier one did.
+
+    The manifest keeps the keys, so they are never reworded. A folder that lacks one is refused with its sentence.
+    """
+    return {}
+
+
+def _declared_settings(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:
+    """The name and value of each, and whether it is at other than its default."""
+    for name, value in section.model_dump(mode="json").items():
+        if section.effect_of(name) is not Effect.VALUE:
             continue
-        if name not in old or name not in new:
-            changes.append(f"{name} is {'new' if name in new else 'gone'}")
-        elif " file " in name:
-            changes.append(f"{name} has changed")
+        if isinstance(inner := getattr(section, name), Section) and not prefix:
+            yield from _declared_settings(inner, f"{name}.")
         else:
-            changes.append(f"{name} was {old[name]} and is now {new[name]}")
-    unnamed = len(changes) - _CHANGES_NAMED
-    return changes if unnamed <= 1 else [*changes[:_CHANGES_NAMED], f"and {unnamed:,} more changes"]
+            yield prefix + name, value, section.uses(name)
 
 
-def _model_files(setup: Setup) -> Fingerprint:
-    if setup.model.hub_commit:
-        return {"engine.revision": setup.model.hub_commit}
-    folder = setup.model.folder
-    files = _matching(folder, _MODEL_SETTINGS + (["*.py"] if setup.engine.trust_remote_code else []))
-    if setup.engine.weights != "random":
-        files += _first_kind(folder, _WEIGHTS)
-    return {f"model file {path.name}": _digest_weights(path) for path in files}
+def _column_roles(layout: Layout) -> dict[str, str]:
+    """With their types, as a new file can widen one, and a template prints 3.0 otherwise than 3."""
 
+    def typed(names: Sequence[str]) -> str:
+        return ", ".join(f"{name}: {layout.schema.field(name).type}" for name in names)
 
-def _digest_weights(path: Path) -> str:
-    with path.open("rb") as file:
-        return sampled_digest(file)
+    def paired(columns: dict[str, str]) -> str:
+        return ", ".join(f"{option}={name}" for option, name in sorted(columns.items()))
 
-
-def _tokenizer_files(folder: Path | None) -> Fingerprint:
-    files = _first_kind(folder, _VOCABULARIES) + _matching(folder, _TOKENIZER_SETTINGS) if folder else []
-    return {f"tokenizer file {path.name}": _digest(path.read_bytes()) for path in files}
+    texts = [*layout.prompt_columns.values(), *layout.chat_columns.values()] if layout.is_text else []
+    return {
+        "input prompt": ", ".join(layout.prompt_columns),
+        "input prompt types": typed(texts),
+        "input option columns": paired(layout.option_columns),
+        **({"input chat option columns": paired(layout.chat_columns)} if layout.chat_columns else {}),
+        "input carried columns": typed(layout.carried),
+    }
 
 
 def _first_kind(folder: Path, kinds: Sequence[list[str]]) -> list[Path]:
@@ -94,8 +144,6 @@ def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
 
 def _describe(value: Any) -> str:
     text = json.dumps(value, sort_keys=True)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:60]}... ({_digest(text.encode())})"
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:20]
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    return f"{text[:60]}... ({hashlib.sha256(text.encode()).hexdigest()[:20]})"

@@ -10,8 +10,9 @@ from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
+from tokenmill.executors.protocol import Limits
 from tokenmill.store.counts import ResultCounts, RunMetrics
 from tokenmill.store.rows import Rows, rows_in
 from tokenmill.store.staging import Staging, sync_folder
@@ -35,12 +36,21 @@ class DamagedPart(Exception):
     """The file is not what was committed."""
 
 
+class Cuts(BaseModel):
+    """What the results do not show of how the job's bounds cut into a part's rows."""
+
+    truncated_rows: list[int] = []
+    loaded: Limits | None = None
+    """The engine's limits, if it held less once loaded than its blueprint said."""
+
+
 class Footer(BaseModel):
-    job_digest: str
+    job_id: str = Field(validation_alias=AliasChoices("job_id", "job_digest"))  # its name in format version 1
     committed_at: float
     decoded_bytes: int
     tally: ResultCounts
     measures: RunMetrics
+    cuts: Cuts = Cuts()
 
     @property
     def stamp(self) -> int:
@@ -136,13 +146,14 @@ class Draft:
             self.tally += ResultCounts.of(results)
             self.decoded_bytes += num_bytes
 
-    def commit(self, measures: RunMetrics, committed_at: float) -> None:
+    def commit(self, measures: RunMetrics, cuts: Cuts, committed_at: float) -> None:
         footer = Footer(
-            job_digest=self._staging.job_digest,
+            job_id=self._staging.job_id,
             committed_at=committed_at,
             decoded_bytes=self.decoded_bytes,
             tally=self.tally,
             measures=measures,
+            cuts=cuts,
         )
         self._parquet.add_key_value_metadata(
             {_FOOTER_KEY: footer.model_dump_json(), _CHECKSUM_KEY: _CHECKSUM_MARK + _BLANK_CHECKSUM}

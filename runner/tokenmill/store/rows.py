@@ -29,6 +29,11 @@ class RowSet:
         self._size += len(rows) - int(self.contains(rows).sum())
         np.bitwise_or.at(self._bits, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
 
+    def end(self) -> int:
+        """One more than the highest row, or 0."""
+        used = self._bits.tobytes().rstrip(b"\0")
+        return 8 * (len(used) - 1) + used[-1].bit_length() if used else 0
+
     def contains(self, rows: Rows) -> NDArray[np.bool_]:
         return np.asarray((self._bits[rows >> 3] >> (rows & 7)) & 1, np.bool_)
 

@@ -47,8 +47,8 @@ class Contribution:
 class PartScan:
     """The sum of the sound parts, and what is wrong with each of the others."""
 
-    def __init__(self, job_digest: str, num_rows: int) -> None:
-        self.job_digest = job_digest
+    def __init__(self, job_id: str, num_rows: int) -> None:
+        self.job_id = job_id
         self.committed = RowSet(num_rows)
         self.tally = ResultCounts()
         self.measures = RunMetrics()
@@ -75,7 +75,7 @@ class PartScan:
                 check_bytes -= part.stat.st_size
             return part, part.rows()
 
-        for path, look in _ahead(lambda path: read_part(path, look_at), parts[::-1]):
+        for path, look in ahead(lambda path: read_part(path, look_at), parts[::-1]):
             try:
                 self._add(*look.result())
             except DamagedPart as fault:
@@ -96,7 +96,7 @@ class PartScan:
 
     def _add(self, part: Part, rows: Rows) -> None:
         footer = part.footer
-        if footer.job_digest != self.job_digest:
+        if footer.job_id != self.job_id:
             raise DamagedPart("another job wrote it")
         if len(rows) != footer.tally.rows or rows.min() < 0 or rows.max() >= self.committed.capacity:
             raise DamagedPart("its rows are not those that were committed")
@@ -115,7 +115,7 @@ class PartScan:
             self.touched[part.path] = footer.stamp
 
 
-def _ahead(function: Callable[[Path], Found], paths: list[Path]) -> Iterator[tuple[Path, Future[Found]]]:
+def ahead(function: Callable[[Path], Found], paths: list[Path]) -> Iterator[tuple[Path, Future[Found]]]:
     """Several at once, because on a network file system most of the time goes to waiting."""
     with ThreadPoolExecutor(_THREADS) as pool:
         pending: deque[tuple[Path, Future[Found]]] = deque()

@@ -34,7 +34,7 @@ class Staging:
     """The right of one rank, or with no rank of the coordinator, to write during one attempt."""
 
     out: OutputFolder
-    job_digest: str
+    job_id: str
     attempt: int
     rank: int | None = None
     clock_lead: float = 0

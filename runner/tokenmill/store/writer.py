@@ -2,16 +2,18 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenmill.executors.protocol import Limits
 from tokenmill.job.io import Output
 from tokenmill.store.counts import RunMetrics
-from tokenmill.store.part import ROW_GROUP_BYTES, DamagedPart, Draft, open_part
+from tokenmill.store.files import TrackedFile
+from tokenmill.store.part import ROW_GROUP_BYTES, Cuts, DamagedPart, Draft, open_part
 from tokenmill.store.rows import NO_ROWS, Rows, rows_in
 from tokenmill.store.staging import Staging
 
@@ -28,8 +30,13 @@ _LOOSE_BATCHES = 128
 class PartWriter:
     """Each method returns the rows that it made durable. After `Fenced` or `DiskFull` the writer is of no more use."""
 
-    def __init__(self, staging: Staging, schema: pa.Schema, output: Output) -> None:
+    def __init__(
+        self, staging: Staging, schema: pa.Schema, output: Output, model_files: Sequence[TrackedFile] = ()
+    ) -> None:
+        """Nothing is committed once one of the model's files has changed: the engine may have read the change."""
         assert staging.rank is not None
+        self._loaded: Limits | None = None
+        self._model_files = model_files
         self._staging, self._rank, self._schema = staging, staging.rank, _as_stored(schema)
         self._wait_seconds = output.commit_seconds * _COMMIT_LEAD
         self._full_bytes = output.part_mb * (1 << 20)
@@ -39,22 +46,28 @@ class PartWriter:
         self._draft: Draft | None = None
         self._results, self._completions = _Pile(), _Pile()
         self._measures = RunMetrics()
-        self._num_truncated = 0
+        self._truncated_rows: list[int] = []
         self._drafted_rows: list[Rows] = []
         self._due_at: float | None = None
+
+    def note_limits(self, blueprint: Limits, loaded: Limits) -> None:
+        """If the engine holds less than its blueprint, a later attempt with a larger cache must know."""
+        room = min(loaded.max_sequence_tokens, loaded.cache_tokens)
+        if room < blueprint.max_sequence_tokens or loaded.max_prompt_tokens < blueprint.max_prompt_tokens:
+            self._loaded = loaded
 
     def add(
         self,
         results: pa.RecordBatch | pa.Table,
         completions: pa.RecordBatch | pa.Table | None = None,
-        num_truncated: int = 0,
+        truncated_rows: Sequence[int] = (),
     ) -> Rows:
         """Take whole rows, with the executor's lines for those that ran."""
         if not len(results):
             return NO_ROWS
         self._due_at = self._due_at or time.monotonic() + self._wait_seconds
         self._results.add(results)
-        self._num_truncated += num_truncated
+        self._truncated_rows += truncated_rows
         if completions is not None:
             self._completions.add(completions)
         if self._results.num_bytes >= min(ROW_GROUP_BYTES, self._full_bytes):
@@ -73,10 +86,14 @@ class PartWriter:
         with self._writing():
             draft = self._flush()
             self._extends_part = draft.file_bytes < self._full_bytes and draft.decoded_bytes < self._extensible_bytes
-            draft.commit(self._measures + RunMetrics(truncated_rows=self._num_truncated), self._staging.now())
+            for file in self._model_files:
+                file.check()
+            measures = self._measures.model_copy(update={"truncated_rows": len(self._truncated_rows)})
+            cuts = Cuts(truncated_rows=self._truncated_rows, loaded=self._loaded)
+            draft.commit(measures, cuts, self._staging.now())
         rows = np.concatenate(self._drafted_rows)
         self._draft, self._due_at, self._drafted_rows = None, None, []
-        self._measures, self._num_truncated = RunMetrics(), 0
+        self._measures, self._truncated_rows = RunMetrics(), []
         return rows
 
     def _flush(self) -> Draft:
@@ -114,6 +131,7 @@ class PartWriter:
                     self._draft.write(last)
                 last = table
             self._measures += part.footer.measures
+            self._truncated_rows += part.footer.cuts.truncated_rows
         return [last]
 
     def _new_draft(self) -> Draft:

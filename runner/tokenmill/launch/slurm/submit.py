@@ -25,7 +25,7 @@ from tokenmill.rows.prepare import check_model_fits
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.preflight import preflight
 from tokenmill.runtime.resolve import Resolved, resolve
-from tokenmill.store.manifest import check_output
+from tokenmill.store.changes import check_output
 from tokenmill.store.redact import redact
 from tokenmill.store.staging import explain_write_error
 

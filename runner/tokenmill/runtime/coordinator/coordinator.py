@@ -3,14 +3,15 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.cluster.placement import RankHost
-from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError, TooManyErrorRows
+from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError, TooManyErrorRows
 from tokenmill.inputs.arrays import take_rows
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.spec import Job
@@ -32,6 +33,7 @@ from tokenmill.stats.compile import Stats
 from tokenmill.store.attempt import Attempt, begin_attempt
 from tokenmill.store.claim import SUBMISSION_VARIABLE
 from tokenmill.store.staging import Fenced
+from tokenmill.store.watch import FileWatch
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ class Coordinator:
                 event_loop.watch(attempt)
                 self._start_replicas(attempt, checked)
                 self._run_rounds(attempt, checked.dataset)
+                event_loop.wait_for(event_loop.in_thread(attempt.files.check), self._job.engine.load_seconds)
             except TokenmillError as error:
                 failure = error
             event_loop.stop_ranks()
@@ -113,9 +116,9 @@ class Coordinator:
             self.rank_table.require_a_replica()
             windows = planned_windows(dataset, self._job, attempt.committed.missing, num_missing)
             dispatcher = Dispatcher(num_missing)
-            upcoming = self.event_loop.in_thread(partial(next, windows, None))
+            upcoming = self.event_loop.in_thread(partial(_next_window, windows, attempt.files))
             while planned := self.event_loop.wait_for(upcoming, self._job.engine.load_seconds):
-                upcoming = self.event_loop.in_thread(partial(next, windows, None))
+                upcoming = self.event_loop.in_thread(partial(_next_window, windows, attempt.files))
                 self._dispatch(dispatcher, *planned)
                 del planned  # before the wait for the next, to free its memory
             self._wait_until_settled()
@@ -156,6 +159,8 @@ class Coordinator:
             stats = finish_attempt(attempt, cause)
         except TokenmillError as error:
             return Outcome.of(failure if cause else error, is_final=not isinstance(error, Fenced))
+        if attempt.files.change:
+            return Outcome.of(attempt.files.change, stats=stats)
         if stats["complete"]:
             return Outcome.of(self._judge_errors(stats), stats=stats, summary=summarize(attempt.out, stats))
         failure = failure or JobFailed(f"parts went missing from {attempt.out.data} as the job ended")
@@ -173,3 +178,16 @@ class Coordinator:
             f"{stats['error_rows']:,} of {counted(stats['rows'], 'row')} failed ({percent(share)}), more than "
             f"max_error_rate ({self._job.max_error_rate:g}) allows. After mending the cause, use --retry-errors"
         )
+
+
+def _next_window(windows: Iterator[tuple[pa.Table, Plan]], files: FileWatch) -> tuple[pa.Table, Plan] | None:
+    """Its files are checked after they are read, so that no row of a changed file is handed out."""
+    try:
+        planned = next(windows, None)
+    except (InvalidJob, JobFailed):
+        files.check()  # a change would be the real cause
+        raise
+    if planned:
+        first, last = pc.min_max(planned[0]["row"]).as_py().values()
+        files.check(range(first, last + 1))
+    return planned

@@ -112,6 +112,8 @@ class EventLoop:
         self._beat()
         if any(flag.exists() for flag in self._stop_flags):
             self._interrupt(StoppedEarly("stopped early"))
+        if self._attempt and self._attempt.files.change:
+            self._interrupt(self._attempt.files.change)
         for state in self._rank_table.silent_for(self._stall_seconds + timeouts.RANK_MARGIN):
             self.give_up(state, frozen(self._stall_seconds))
         if self._meter and self._rank_table.working:

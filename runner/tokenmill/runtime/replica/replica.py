@@ -28,6 +28,7 @@ from tokenmill.runtime.outcome import as_failure
 from tokenmill.runtime.replica.pipeline import Pipeline, PromptPipeline
 from tokenmill.runtime.replica.restarting_engine import RestartingEngine
 from tokenmill.stats.recorder import ReplicaRecorder
+from tokenmill.store.fingerprint import model_files
 from tokenmill.store.writer import PartWriter
 
 MAX_HELD_BYTES = 192 << 20
@@ -44,6 +45,7 @@ def serve(inbox: Inbox[ToReplica], tell: Callable[[ToCoordinator], None]) -> Non
         try:
             if isinstance(order := inbox.take(), Assignment):
                 order, place = order.received(), order.place
+                files = model_files(order.setup)  # as they are before the engine reads them
                 gpus = [gpu.identity for gpu in place.gpus]
                 recorder = ReplicaRecorder(order.staging, place.replica, place.nodes[0], gpus, place.num_gpus)
                 with closing(recorder):
@@ -51,7 +53,8 @@ def serve(inbox: Inbox[ToReplica], tell: Callable[[ToCoordinator], None]) -> Non
                     engine_stack.callback(engine.close, CLOSE_SECONDS)
                     pipeline = PromptPipeline(order.job, order.layout, order, engine)
                     engine_stack.callback(pipeline.close)
-                    Replica(order, engine, pipeline, inbox, tell).run()
+                    writer = PartWriter(order.staging, pipeline.schema, order.job.output, files)
+                    Replica(order, engine, pipeline, writer, inbox, tell).run()
         except Exception as error:
             failure = as_failure(error)
         tell(Stopped(failure))
@@ -63,12 +66,13 @@ class Replica:
         assignment: Assignment,
         engine: RestartingEngine,
         pipeline: Pipeline,
+        writer: PartWriter,
         inbox: Inbox[ToReplica],
         tell: Callable[[ToCoordinator], None],
     ) -> None:
         self._engine, self._pipeline, self._inbox, self._tell = engine, pipeline, inbox, tell
         job = assignment.job
-        self._writer = PartWriter(assignment.staging, pipeline.schema, job.output)
+        self._writer, self._blueprint = writer, assignment.blueprint
         self._demand = Demand()
         self._cost_of_held: dict[int, float] = {}
         self._sequences_per_row: float = job.sampling.num_samples
@@ -109,6 +113,7 @@ class Replica:
             return
         if self._engine.limits:
             self._has_been_ready = True
+            self._writer.note_limits(self._blueprint.limits, self._engine.limits)
             self._demand.note_started(time.monotonic())
         self._release(self._pipeline.feed())  # the coordinator's next scan finds them missing
 
@@ -121,7 +126,7 @@ class Replica:
             self._finish_reasons.update(results["finish_reason"].to_pylist())
             self._error_rows += len(results["error_code"].filter(is_first).drop_null())
             self._demand.note_finished(len(results), self._release(rows), time.monotonic())
-            self._committed_rows += len(self._writer.add(results, finished.completions, finished.num_truncated))
+            self._committed_rows += len(self._writer.add(results, finished.completions, finished.truncated_rows))
             self._report()
 
     def _release(self, rows: list[int]) -> float:

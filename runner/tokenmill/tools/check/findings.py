@@ -12,16 +12,15 @@ from tokenmill.checkpoint.files import ModelFiles, read_json
 from tokenmill.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.cluster.placement import RankHost, local_hosts
 from tokenmill.errors import InvalidJob
-from tokenmill.inputs.dataset import Dataset, open_dataset
+from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.spec import Job
 from tokenmill.launch.slurm.script import allocated_hosts
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
+from tokenmill.runtime.preflight import fingerprint_of, open_input
 from tokenmill.runtime.resolve import Resolved, resolve
-from tokenmill.store.fingerprint import job_fingerprint
-from tokenmill.store.folder import OutputFolder
-from tokenmill.store.manifest import check_output
+from tokenmill.store.changes import check_output, check_output_path
 from tokenmill.tools.check.rows import RowSurvey, SpecialIds, survey_rows
 
 Findings = dict[str, Any]
@@ -52,8 +51,8 @@ class Rate:
 
 def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None) -> Findings:
     """Raises `InvalidJob` for whatever a run would refuse. Writes nothing but the hub's cache."""
-    dataset = open_dataset(job)
-    check_output(job, {}, dataset.num_rows, overwrite=True)  # what not even --overwrite gets past
+    dataset = open_input(job)
+    check_output_path(job)
     on_cluster = job.slurm != Slurm()
     if on_cluster:
         hosts = partial(allocated_hosts, job)
@@ -158,11 +157,8 @@ def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: Findings
 
 def _output_problem(job: Job, resolved: Resolved, dataset: Dataset) -> str | None:
     """Why the job cannot resume the results that are there."""
-    schema, fingerprint = result_schema(job, dataset.layout), {}
-    if OutputFolder(job.output.path).parts():  # otherwise the files need not be read
-        fingerprint = job_fingerprint(job, resolved.setup, resolved.dtype, dataset.fingerprint(), schema)
     try:
-        check_output(job, fingerprint, dataset.num_rows)
+        check_output(job, fingerprint_of(job, resolved, dataset), dataset.num_rows)
     except InvalidJob as error:
         return str(error)
     return None

@@ -58,5 +58,7 @@ def describe_conditions(workload: Workload, num_gpus: int) -> str:
     job = workload.job.model_dump(
         mode="json", exclude={"slurm": True, "tune": True, "input": {"path"}, "output": {"path"}}
     )
-    facts = [job, workload.description, open_dataset(workload.job).fingerprint(), num_gpus]
+    dataset = open_dataset(workload.job)
+    files = [(file.name, stamp.size, stamp.version) for file, stamp in zip(dataset.files, dataset.stamps, strict=True)]
+    facts = [job, workload.description, files, num_gpus]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,163 @@
+"""The settings that bear only on the rows that reach them, and the rows that a change of them affects."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from tokenmill.errors import ErrorCode
+from tokenmill.job.engine import Engine
+from tokenmill.job.sampling import Sampling
+from tokenmill.job.section import Effect
+from tokenmill.job.spec import Job
+from tokenmill.store.part import Part
+from tokenmill.store.rows import Rows
+
+_COLUMNS = ["row", "finish_reason", "error_code", "num_prompt_tokens", "num_output_tokens"]
+_CONTEXT = "the context (engine.max_sequence_tokens)"
+_LONGEST_PROMPT = "the longest prompt that the engine takes"
+
+
+class Bounds(BaseModel):
+    max_tokens: int
+    max_prompt_tokens: int
+    context_tokens: int
+    """This and the last are the blueprint's. They are 0 where format version 1 did not record them."""
+    too_long: str
+    max_row_mb: float
+    timeout_seconds: float | None
+    cache: dict[str, Any]
+    """The engine's settings that decide what it can hold once it is loaded, unless they are at their defaults."""
+
+    @classmethod
+    def of(cls, job: Mapping[str, Any], max_prompt_tokens: int, context_tokens: int) -> "Bounds":
+        """From a job as JSON."""
+        return cls(
+            max_tokens=job["sampling"]["max_tokens"],
+            max_prompt_tokens=max_prompt_tokens,
+            context_tokens=context_tokens,
+            too_long=job["input"]["too_long"],
+            max_row_mb=job["input"]["max_row_mb"],
+            timeout_seconds=job["sampling"]["timeout_seconds"],
+            cache={
+                name: value
+                for name, field in Engine.model_fields.items()
+                if Engine.effect_of(name) is Effect.CACHE
+                and (value := job["engine"].get(name, field.default)) != field.default
+            },
+        )
+
+    def by_name(self) -> dict[str, Any]:
+        return {
+            "sampling.max_tokens": self.max_tokens,
+            _CONTEXT: self.context_tokens or "the model's",
+            _LONGEST_PROMPT: self.max_prompt_tokens or "the model's",
+            "input.too_long": self.too_long,
+            "input.max_row_mb": self.max_row_mb,
+            "sampling.timeout_seconds": self.timeout_seconds,
+            **{f"engine.{name}": value for name, value in self.cache.items()},
+        }
+
+
+class BoundsChange:
+    """From the bounds under which the parts were written to those of the job now."""
+
+    def __init__(self, old: Bounds, new: Bounds, job: Job) -> None:
+        if not old.context_tokens and job.engine.max_sequence_tokens is None:  # it was the model's, and still is
+            old = old.model_copy(update={"context_tokens": new.context_tokens})
+        if not old.max_prompt_tokens and old.context_tokens == new.context_tokens:
+            old = old.model_copy(update={"max_prompt_tokens": new.max_prompt_tokens})
+        self._old, self._new, self._sampling = old, new, job.sampling
+        before, now = old.by_name(), new.by_name()
+        self.changes = {
+            name: f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
+            for name in before | now
+            if before.get(name) != now.get(name) and not (name == _LONGEST_PROMPT and before[_CONTEXT] != now[_CONTEXT])
+        }
+
+    def refusals(self) -> list[str]:
+        """The changes for which the results do not show which rows would differ."""
+        old, new, why = self._old, self._new, {}
+        if new.max_row_mb < old.max_row_mb:
+            why["input.max_row_mb"] = "it may only rise"
+        if new.max_tokens < old.max_tokens:
+            why["sampling.max_tokens"] = "it may only rise"
+        elif not old.max_tokens:
+            why["sampling.max_tokens"] = "the results are only scores"
+        if self._sampling.uses("beam_width"):
+            why |= dict.fromkeys(("sampling.max_tokens", _CONTEXT), "that can change the winner of any beam search")
+        return [f"{self.changes[name]}; {reason}" for name, reason in why.items() if name in self.changes]
+
+    def affected_rows(self, part: Part) -> Rows:
+        """Those that a fresh run might answer otherwise."""
+        old, new, loaded = self._old, self._new, part.footer.cuts.loaded
+        is_resized = (old.max_prompt_tokens, old.context_tokens) != (new.max_prompt_tokens, new.context_tokens)
+        is_resized |= loaded is not None and old.cache != new.cache
+        context = loaded.max_sequence_tokens if loaded else old.context_tokens
+        room = min(context, loaded.cache_tokens) if loaded else context
+        is_longer, is_tighter = new.max_tokens > old.max_tokens, _room(new) < (_room(old) or math.inf)
+        is_refitted = is_resized or is_tighter or old.too_long != new.too_long
+
+        lines = pa.concat_tables(part.tables(_COLUMNS))
+        rows, prompt, answer = (_numbers(lines, name) for name in ("row", "num_prompt_tokens", "num_output_tokens"))
+        may_pass_now = {
+            ErrorCode.PROMPT_TOO_LONG: is_refitted,
+            ErrorCode.KV_CACHE_TOO_SMALL: is_resized or old.cache != new.cache,
+            ErrorCode.BAD_OPTION: is_longer and "min_tokens" in self._sampling.columns,
+            ErrorCode.ROW_TOO_LARGE: new.max_row_mb > old.max_row_mb,
+            ErrorCode.TEMPLATE_ERROR: new.max_row_mb > old.max_row_mb,
+            ErrorCode.TIMEOUT: (new.timeout_seconds or math.inf) > (old.timeout_seconds or math.inf),
+        }
+        affected = _is_in(lines["error_code"], [str(code) for code, may_pass in may_pass_now.items() if may_pass])
+
+        # A truncated prompt leaves room for its answer, up to half of the context.
+        if is_refitted or (is_longer and old.max_tokens < room // 2):
+            affected |= np.isin(rows, self.truncated_rows(part))
+
+        budget = math.inf if "max_tokens" in self._sampling.columns else new.max_tokens
+        may_go_on = _is_in(lines["finish_reason"], ["length"]) & (answer < budget)
+        may_go_on &= prompt + answer < (new.context_tokens if is_resized else context)
+        affected |= may_go_on & ((is_longer & (answer == old.max_tokens)) | (prompt + answer >= context))
+
+        if is_tighter:
+            stop = np.where(_is_in(lines["finish_reason"], ["stop"]), _longest_stop(self._sampling), 0)
+            affected |= prompt + np.minimum(answer + stop, budget) > _room(new)
+        affected |= prompt > new.max_prompt_tokens
+        return np.unique(rows[affected])
+
+    def truncated_rows(self, part: Part) -> Rows:
+        """Format version 1 only counted them, so there it is all that are as long as truncation leaves a prompt."""
+        listed = part.footer.cuts.truncated_rows
+        if len(listed) >= part.footer.measures.truncated_rows:
+            return np.array(listed, np.int64)
+        old, lines = self._old, pa.concat_tables(part.tables(["row", "num_prompt_tokens"]))
+        shortest = min(old.max_prompt_tokens, old.context_tokens // 2)
+        return np.unique(_numbers(lines, "row")[_numbers(lines, "num_prompt_tokens") >= shortest])
+
+
+def _room(bounds: Bounds) -> int:
+    return int(min(bounds.context_tokens, bounds.cache.get("kv_tokens", math.inf)))
+
+
+def _longest_stop(sampling: Sampling) -> float:
+    """The most tokens that were generated and then taken off the end of an answer."""
+    if not sampling.columns.keys().isdisjoint({"stop", "stop_sequences"}):
+        return math.inf
+    return max([1, *map(len, sampling.stop_sequences), *(len(text.encode()) for text in sampling.stop)])
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)
+
+
+def _numbers(lines: pa.Table, name: str) -> Rows:
+    return np.asarray(lines[name].fill_null(0).to_numpy(), np.int64)
+
+
+def _is_in(column: pa.ChunkedArray, values: list[str]) -> NDArray[np.bool_]:
+    return np.array(pc.is_in(column, pa.array(values, pa.string())).to_numpy(), np.bool_)
