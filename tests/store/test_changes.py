@@ -12,8 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from support import store
+from support.executors import Echo
 from support.jobs import finish, random_prompts, read_rows, start_tokenmill, tokenmill, wait_until, write_job
-from support.resumes import SENSITIVE, run_here
+from support.resumes import SENSITIVE, Sensitive, run_here
 from tokenmill.errors import InvalidJob
 from tokenmill.store import attempt, files
 from tokenmill.store.folder import OutputFolder
@@ -220,6 +221,16 @@ def test_a_changed_bound_runs_again_exactly_the_rows_that_it_affects(tmp_path, c
     assert run_here(job, *before, after) == []
     counts = [verify_output(each)[0].measures.truncated_rows for each in (out, OutputFolder(tmp_path / "fresh"))]
     assert counts[0] == counts[1]
+
+
+def test_a_larger_context_lengthens_answers_whose_budget_the_input_gives_unasked(tmp_path):
+    job = make_job(tmp_path, num_files=0)
+    job.write_text(job.read_text().replace("max_tokens: 8", "seed: 0"))
+    pq.write_table(pa.table({"input_ids": random_prompts(9), "output_len": [400] * 9}), tmp_path / "in/a.parquet")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sensitive, "_complete", Echo._complete)  # whose answers never end
+        run_here(job, "engine.max_sequence_tokens=300")
+        assert len(run_here(job, "engine.max_sequence_tokens=500")) == 9
 
 
 def test_a_real_run_redoes_what_its_loaded_cache_had_truncated(tmp_path):

@@ -188,7 +188,7 @@ def begin_attempt(
             _announce_new_files(fingerprint, earlier)
         else:
             attempt._clear()
-        attempt._resume(started_at, BoundsChange((earlier or manifest).bounds, manifest.bounds, job), retry_errors)
+        attempt._resume(started_at, fingerprint.bounds_since((earlier or manifest).bounds, job), retry_errors)
         attempt._describe(job)
         with attempt.files:
             yield attempt

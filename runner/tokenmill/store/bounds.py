@@ -1,7 +1,7 @@
 """The settings that bear only on the rows that reach them, and the rows that a change of them affects."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from pydantic import BaseModel
 
 from tokenmill.errors import ErrorCode
 from tokenmill.job.engine import Engine
-from tokenmill.job.sampling import Sampling
 from tokenmill.job.section import Effect
 from tokenmill.job.spec import Job
 from tokenmill.store.part import Part
@@ -67,12 +66,13 @@ class Bounds(BaseModel):
 class BoundsChange:
     """From the bounds under which the parts were written to those of the job now."""
 
-    def __init__(self, old: Bounds, new: Bounds, job: Job) -> None:
+    def __init__(self, old: Bounds, new: Bounds, job: Job, row_options: Collection[str]) -> None:
+        """`row_options` are the sampling options that come from the input."""
         if not old.context_tokens and job.engine.max_sequence_tokens is None:  # it was the model's, and still is
             old = old.model_copy(update={"context_tokens": new.context_tokens})
         if not old.max_prompt_tokens and old.context_tokens == new.context_tokens:
             old = old.model_copy(update={"max_prompt_tokens": new.max_prompt_tokens})
-        self._old, self._new, self._sampling = old, new, job.sampling
+        self._old, self._new, self._sampling, self._row_options = old, new, job.sampling, set(row_options)
         before, now = old.by_name(), new.by_name()
         self.changes = {
             name: f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
@@ -89,7 +89,7 @@ class BoundsChange:
             why["sampling.max_tokens"] = "it may only rise"
         elif not old.max_tokens:
             why["sampling.max_tokens"] = "the results are only scores"
-        if self._sampling.uses("beam_width"):
+        if self._sampling.beam_width > 1 or "beam_width" in self._row_options:
             why |= dict.fromkeys(("sampling.max_tokens", _CONTEXT), "that can change the winner of any beam search")
         return [f"{self.changes[name]}; {reason}" for name, reason in why.items() if name in self.changes]
 
@@ -108,7 +108,7 @@ class BoundsChange:
         may_pass_now = {
             ErrorCode.PROMPT_TOO_LONG: is_refitted,
             ErrorCode.KV_CACHE_TOO_SMALL: is_resized or old.cache != new.cache,
-            ErrorCode.BAD_OPTION: is_longer and "min_tokens" in self._sampling.columns,
+            ErrorCode.BAD_OPTION: is_longer and "min_tokens" in self._row_options,
             ErrorCode.ROW_TOO_LARGE: new.max_row_mb > old.max_row_mb,
             ErrorCode.TEMPLATE_ERROR: new.max_row_mb > old.max_row_mb,
             ErrorCode.TIMEOUT: (new.timeout_seconds or math.inf) > (old.timeout_seconds or math.inf),
@@ -119,14 +119,14 @@ class BoundsChange:
         if is_refitted or (is_longer and old.max_tokens < room // 2):
             affected |= np.isin(rows, self.truncated_rows(part))
 
-        budget = math.inf if "max_tokens" in self._sampling.columns else new.max_tokens
+        budget = math.inf if "max_tokens" in self._row_options else new.max_tokens
         may_go_on = _is_in(lines["finish_reason"], ["length"]) & (answer < budget)
         may_go_on &= prompt + answer < (new.context_tokens if is_resized else context)
         affected |= may_go_on & ((is_longer & (answer == old.max_tokens)) | (prompt + answer >= context))
 
         if is_tighter:
-            stop = np.where(_is_in(lines["finish_reason"], ["stop"]), _longest_stop(self._sampling), 0)
-            affected |= prompt + np.minimum(answer + stop, budget) > _room(new)
+            stop = np.where(_is_in(lines["finish_reason"], ["stop"]), self._longest_stop(), 0)
+            affected |= prompt + answer + np.clip(budget - answer, 0, stop) > _room(new)
         affected |= prompt > new.max_prompt_tokens
         return np.unique(rows[affected])
 
@@ -139,16 +139,16 @@ class BoundsChange:
         shortest = min(old.max_prompt_tokens, old.context_tokens // 2)
         return np.unique(_numbers(lines, "row")[_numbers(lines, "num_prompt_tokens") >= shortest])
 
+    def _longest_stop(self) -> float:
+        """The most tokens that were generated and then taken off the end of an answer."""
+        if self._row_options & {"stop", "stop_sequences"}:
+            return math.inf
+        sampling = self._sampling
+        return max([1, *map(len, sampling.stop_sequences), *(len(text.encode()) for text in sampling.stop)])
+
 
 def _room(bounds: Bounds) -> int:
     return int(min(bounds.context_tokens, bounds.cache.get("kv_tokens", math.inf)))
-
-
-def _longest_stop(sampling: Sampling) -> float:
-    """The most tokens that were generated and then taken off the end of an answer."""
-    if not sampling.columns.keys().isdisjoint({"stop", "stop_sequences"}):
-        return math.inf
-    return max([1, *map(len, sampling.stop_sequences), *(len(text.encode()) for text in sampling.stop)])
 
 
 def _shown(value: Any) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.files import InputFile
 from tokenmill.job.spec import Job
-from tokenmill.store.bounds import BoundsChange
 from tokenmill.store.files import THREADS, FileRecord, TrackedFile, pair_up
 from tokenmill.store.fingerprint import Fingerprint
 from tokenmill.store.folder import OutputFolder
@@ -44,9 +43,7 @@ def check_output(job: Job, fingerprint: Fingerprint, num_rows: int, *, overwrite
     check_output_path(job)
     if manifest is None:
         return
-    changes = (
-        changed_settings(manifest, fingerprint) + BoundsChange(manifest.bounds, fingerprint.bounds, job).refusals()
-    )
+    changes = changed_settings(manifest, fingerprint) + fingerprint.bounds_since(manifest.bounds, job).refusals()
     changes = changes or _changed_files(out, manifest, fingerprint, num_rows)  # which may have to read them
     if (unnamed := len(changes) - _CHANGES_NAMED) > 1:
         changes[_CHANGES_NAMED:] = [f"and {unnamed:,} more changes"]

@@ -14,7 +14,7 @@ from tokenmill.inputs.dataset import Dataset
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.section import Effect, Section
 from tokenmill.job.spec import Job
-from tokenmill.store.bounds import Bounds
+from tokenmill.store.bounds import Bounds, BoundsChange
 from tokenmill.store.files import TrackedFile
 from tokenmill.store.redact import redact
 
@@ -39,10 +39,15 @@ class Fingerprint:
     optional: frozenset[str] = frozenset()
     """The settings that a manifest from an earlier release may lack, such as those that are at their defaults."""
     mends: dict[str, str] = field(default_factory=dict)
+    row_options: frozenset[str] = frozenset()
+    """The sampling options that come from the input."""
 
     @property
     def files(self) -> list[TrackedFile]:
         return self.model_files + self.input_files
+
+    def bounds_since(self, earlier: Bounds, job: Job) -> BoundsChange:
+        return BoundsChange(earlier, self.bounds, job, self.row_options)
 
 
 def job_fingerprint(
@@ -80,6 +85,7 @@ def job_fingerprint(
             {"engine.dtype", "input prompt types", *(name for name, _, is_set in declared if not is_set)}
         ),
         mends=_mends(job, setup, dataset.layout),
+        row_options=frozenset(dataset.layout.option_columns),
     )
 
 
