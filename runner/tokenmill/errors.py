@@ -1,5 +1,6 @@
 """How a job can fail, with its exit status, and how a row can, with its `error_code`."""
 
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, ClassVar, Literal
 
@@ -9,7 +10,7 @@ class TokenmillError(Exception):
 
     exit_status: ClassVar[int] = 1
 
-    def __init__(self, message: str, stats: dict[str, Any] | None = None) -> None:
+    def __init__(self, message: str, stats: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
         self.stats = stats
 

@@ -42,7 +42,7 @@ def test_status_follows_a_job_from_the_queue_to_its_end(tmp_path, monkeypatch):
     (out.slurm / "job_id").write_text("41\n")
     assert format_status(read_status(out)) == "State   not started\nSlurm   job 41, PENDING"
     with store.attempt_on(tmp_path, 10) as attempt:
-        assert read_status(out)["state"] == "starting"
+        assert read_status(out).state == "starting"
         store.commit(store.writer_for(attempt), store.results(range(4), errors={1}))
         replicas = [ReplicaStatus(replica=n, node="n1", state="running" if n != 7 else "retired") for n in range(40)]
         attempt.publish(
@@ -51,16 +51,16 @@ def test_status_follows_a_job_from_the_queue_to_its_end(tmp_path, monkeypatch):
         text = format_status(read_status(out))
         for expected in ("running (attempt 1)", "5 of 10 (50%)", "1,234 output", "2 h 1 min", "retired", "39 replicas"):
             assert expected in text
-    assert [read_status(out)[key] for key in ("state", "rows", "error_rows")] == ["killed", 4, 1]
+    assert [getattr(read_status(out), key) for key in ("state", "rows", "error_rows")] == ["killed", 4, 1]
     with store.attempt_on(tmp_path, 10) as attempt:
         finish_attempt(attempt, failure="no engine would load")
-    assert [read_status(out)[key] for key in ("state", "failure")] == ["failed", "no engine would load"]
+    assert [getattr(read_status(out), key) for key in ("state", "failure")] == ["failed", "no engine would load"]
     store.run(tmp_path, 10)
-    assert read_status(out)["state"] == "complete"
+    assert read_status(out).state == "complete"
     out.parts()[0].unlink()
     (out.slurm / "job_id").unlink()
     status = json.loads(tokenmill("status", tmp_path, "--json"))
-    assert (status["state"], status["rows"], status["total_rows"]) == ("incomplete", 6, 10)
+    assert (status.state, status.rows, status.total_rows) == ("incomplete", 6, 10)
 
 
 def test_text_from_the_data_stays_text(tmp_path):

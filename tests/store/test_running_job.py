@@ -97,14 +97,14 @@ def test_status_does_not_go_by_this_hosts_clock(tmp_path, monkeypatch, lead, may
         if not may_write:
             monkeypatch.setattr(tempfile, "TemporaryFile", read_only)
         status = read_status(attempt.out)
-        assert status["state"] == "running" and status["age_seconds"] < 30
+        assert status.state == "running" and status.age_seconds < 30
 
     lease = attempt.out.attempt(1) / "staging/lease"
     lease.parent.mkdir()
     lease.touch()
     os.utime(lease, (real() - 100,) * 2)
     if may_write:
-        assert read_status(attempt.out)["state"] == "killed"
+        assert read_status(attempt.out).state == "killed"
 
 
 def test_times_are_right_on_hosts_whose_clocks_are_hours_apart(tmp_path):

@@ -13,6 +13,9 @@ from tokenmill.job.load import dump_job, load_job
 from tokenmill.job.spec import Job
 from tokenmill.launch.supervisor import supervise
 from tokenmill.runtime.options import RunOptions
+from tokenmill.stats.schema import (
+    Stats,
+)
 
 
 def run(
@@ -22,7 +25,7 @@ def run(
     overwrite: bool = False,
     retry_errors: bool = False,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> Stats:
     """Run or resume a job in child processes on this machine, and return what stats.json holds.
 
     `overrides` are as for `--set`. Every other ending raises a `TokenmillError`, with the stats where there are any.

@@ -1,4 +1,3 @@
-import json
 from typing import Annotated
 
 import typer
@@ -12,4 +11,4 @@ def status(out: OutFolder, as_json: Annotated[bool, typer.Option("--json", help=
     from tokenmill.store.folder import OutputFolder
 
     found = read_status(OutputFolder(out))
-    print(json.dumps(found, indent=2) if as_json else format_status(found))
+    print(found.model_dump_json(indent=2) if as_json else format_status(found))

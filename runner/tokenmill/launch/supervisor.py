@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import math
 import shutil
@@ -10,9 +11,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
-
-from pydantic import ValidationError
 
 from tokenmill.cluster.mpi import rank_command
 from tokenmill.cluster.placement import RankHost, local_hosts
@@ -25,6 +23,9 @@ from tokenmill.runtime import timeouts
 from tokenmill.runtime.control import STOP_SIGNALS, ControlFolder, HeartbeatWatcher, catch_signals, frozen
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.outcome import Outcome
+from tokenmill.stats.schema import (
+    Stats,
+)
 from tokenmill.store.folder import OutputFolder
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ _WATCH_SECONDS = 0.02
 _LOST = "a rank or its launcher was lost"
 
 
-def supervise(job: Job, options: RunOptions | None = None) -> dict[str, Any]:
+def supervise(job: Job, options: RunOptions | None = None) -> Stats:
     """The stats of a job that went well. Any other outcome is raised."""
     return run_to_the_end(job, options or RunOptions()).unwrap()
 
@@ -65,7 +66,7 @@ def run_to_the_end(job: Job, options: RunOptions) -> Outcome:
     return Outcome.of(JobFailed(f"{cause}. Giving up, as {fruitless_starts} starts committed nothing"), stats=stats)
 
 
-def _stats_so_far(out: OutputFolder) -> dict[str, Any] | None:
+def _stats_so_far(out: OutputFolder) -> Stats | None:
     """In place of a rank 0 that did not live to write them."""
     from tokenmill.report.finish import report_now
 
@@ -130,9 +131,9 @@ class Ranks:
         while True:
             has_ended = self._process.wait(_WATCH_SECONDS) is not None
             is_frozen, now = self._heartbeat.is_frozen(), clock.now()
-            with contextlib.suppress(ValidationError):  # missing, or half written
+            with contextlib.suppress(ValueError):  # missing, or half written
                 self._outcome.seek(0)
-                outcome = Outcome.model_validate_json(self._outcome.read())
+                outcome = Outcome(**json.load(self._outcome))
                 self._process.wait(timeouts.SUPERVISED_EXIT)
                 return outcome
             if stop_signals and stop_by == math.inf:

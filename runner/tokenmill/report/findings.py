@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from tokenmill.report.format import counted, duration, number, percent
-from tokenmill.stats.compile import Stats
+from tokenmill.stats.schema import Stats
 
 _NOTABLE_SHARE = 0.05
 
@@ -34,7 +34,7 @@ def _about_speed(stats: Stats) -> Iterator[str]:
         yield f"Engines failed {counted(stats['engine_failures'], 'time')}. The logs say why."
     if (repeated := stats["repeated_tokens"]) and repeated > _NOTABLE_SHARE * stats["output_tokens"]:
         yield f"{counted(repeated, 'token')} went to rows that a failure or a stop cut short."
-    if (startup := stats["startup_seconds"]) and startup > 0.25 * wall:
+    if (startup := stats["startup_seconds"]) and wall and startup > 0.25 * wall:
         yield f"Starting and loading the model took {percent(startup / wall)} of the time ({duration(startup)})."
     if (idle := stats["idle_tail_seconds"]) and generation and idle > _NOTABLE_SHARE * generation:
         yield f"At the end, replicas waited {duration(idle)} on average for the last one to finish."

@@ -5,7 +5,8 @@ import uuid
 from pathlib import Path
 
 from tokenmill.report.page import render_report
-from tokenmill.stats.compile import Stats, compile_stats
+from tokenmill.stats.compile import compile_stats
+from tokenmill.stats.schema import Stats
 from tokenmill.store.attempt import Attempt
 from tokenmill.store.claim import live_owner
 from tokenmill.store.folder import OutputFolder

@@ -1,7 +1,7 @@
 """report.html: one page with no scripts, and nothing to fetch."""
 
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import jinja2
 
@@ -9,7 +9,10 @@ from tokenmill.report import format
 from tokenmill.report.charts import Chart, length_chart, time_chart
 from tokenmill.report.examples import pick_examples
 from tokenmill.report.findings import findings
-from tokenmill.stats.compile import Stats
+from tokenmill.stats.schema import (
+    Stats,
+    Timeline,
+)
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest
 
@@ -34,16 +37,19 @@ def render_report(out: OutputFolder, manifest: Manifest, stats: Stats) -> str:
         findings=findings(stats),
         examples=pick_examples(out, manifest, _NUM_EXAMPLES),
         lengths={
-            title: length_chart(stats[name]["bins"], stats[name]["bin_width"], _NARROW)
-            for title, name in (("Prompt lengths", "prompt_length"), ("Answer lengths", "output_length"))
-            if stats[name]
+            title: length_chart(lengths["bins"], lengths["bin_width"], _NARROW)
+            for title, lengths in (
+                ("Prompt lengths", stats["prompt_length"]),
+                ("Answer lengths", stats["output_length"]),
+            )
+            if lengths
         },
         throughput=_throughput_chart(stats["timeline"]),
         memory=_memory_charts(stats["timeline"]),
     )
 
 
-def _throughput_chart(timeline: dict[str, Any] | None) -> Chart | None:
+def _throughput_chart(timeline: Timeline | None) -> Chart | None:
     """Of very many replicas, an even spread from the slowest to the fastest is drawn."""
     if not timeline or not (rates := timeline["generated_tokens_per_second"]):
         return None
@@ -53,11 +59,11 @@ def _throughput_chart(timeline: dict[str, Any] | None) -> Chart | None:
     return time_chart(series, timeline["interval_seconds"], timeline["attempt_starts"][1:], _WIDE)
 
 
-def _memory_charts(timeline: dict[str, Any] | None) -> dict[str, Chart | None]:
-    def chart(name: str) -> Chart | None:
-        if not timeline or not timeline[name]:
+def _memory_charts(timeline: Timeline | None) -> dict[str, Chart | None]:
+    def chart(name: Literal["gpu_memory_bytes", "host_memory_bytes"]) -> Chart | None:
+        if not timeline or not (peaks := timeline[name]):
             return None
         interval, marks = timeline["interval_seconds"], timeline["attempt_starts"][1:]
-        return time_chart({"peak": timeline[name]}, interval, marks, _NARROW, 2**30, lambda tick: f"{tick:g} GiB")
+        return time_chart({"peak": peaks}, interval, marks, _NARROW, 2**30, lambda tick: f"{tick:g} GiB")
 
     return {"GPU memory": chart("gpu_memory_bytes"), "Host memory": chart("host_memory_bytes")}

@@ -3,7 +3,7 @@
 from tokenmill.report.examples import pick_examples
 from tokenmill.report.findings import about_results
 from tokenmill.report.format import counted, duration, number, printable, size
-from tokenmill.stats.compile import Stats
+from tokenmill.stats.schema import Stats
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
 
@@ -38,8 +38,8 @@ def _one_line(text: str) -> str:
 
 def _time_taken(stats: Stats) -> str:
     details = (
-        stats["startup_seconds"] and f"{duration(stats['startup_seconds'])} of it start-up",
+        f"{duration(stats['startup_seconds'])} of it start-up" if stats["startup_seconds"] else None,
         counted(len(stats["attempts"]), "attempt") if len(stats["attempts"]) > 1 else None,
-        stats["gpu_hours"] and counted(stats["gpu_hours"], "GPU-hour"),
+        counted(stats["gpu_hours"], "GPU-hour") if stats["gpu_hours"] else None,
     )
     return ", ".join(filter(None, (duration(stats["wall_seconds"]), *details)))

@@ -1,6 +1,7 @@
 """The link between rank 0 and whoever started the ranks: the supervisor, a batch script or the user's own launcher."""
 
 import contextlib
+import json
 import math
 import os
 import signal
@@ -102,7 +103,7 @@ def announce(outcome: Outcome, control: ControlFolder | None) -> int:
     """Make the outcome known, before any rank exits. Returns the status for the ranks to exit with."""
     if control and control.is_supervised:
         with contextlib.suppress(OSError):
-            control.outcome.write_text(outcome.model_dump_json(), encoding="utf-8")
+            control.outcome.write_text(json.dumps(vars(outcome)))
         return 0  # any other status makes a launcher complain
     if control and outcome.is_final:
         with contextlib.suppress(OSError):

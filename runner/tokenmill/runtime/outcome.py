@@ -1,11 +1,12 @@
 """How a run ended, in a form that can pass from rank 0 to whoever started it."""
 
 import logging
-from typing import Any
-
-from pydantic import BaseModel
+from dataclasses import dataclass
 
 from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError, TooManyErrorRows
+from tokenmill.stats.schema import (
+    Stats,
+)
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +22,22 @@ def as_failure(error: Exception) -> TokenmillError:
     return JobFailed(f"{type(error).__name__}: {error}")
 
 
-class Outcome(BaseModel):
+@dataclass
+class Outcome:
     exit_status: int = 0
     message: str = ""
-    stats: dict[str, Any] | None = None
+    stats: Stats | None = None
     summary: str = ""
     is_final: bool = True
     """False if ranks were lost, so that a fresh start might do better, or if a later attempt has taken over."""
 
     @classmethod
-    def of(cls, error: TokenmillError | None, **rest: Any) -> "Outcome":
-        return cls(exit_status=error.exit_status, message=str(error), **rest) if error else cls(**rest)
+    def of(
+        cls, error: TokenmillError | None, stats: Stats | None = None, summary: str = "", *, is_final: bool = True
+    ) -> "Outcome":
+        return cls(error.exit_status if error else 0, str(error or ""), stats, summary, is_final)
 
-    def unwrap(self) -> dict[str, Any]:
+    def unwrap(self) -> Stats:
         """The stats of a job that went well. Any other outcome is raised."""
         if self.exit_status:
             raise _ERRORS[self.exit_status](self.message, self.stats)

@@ -1,21 +1,32 @@
 """The content of stats.json. Counts come from the parts, and times from what attempts and replicas recorded."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timezone
-from typing import Any
+from typing import TypeVar
 
 from tokenmill.stats.history import AttemptHistory, read_history, seconds_between
 from tokenmill.stats.recorder import Gauge, ReplicaRecord
+from tokenmill.stats.schema import (
+    AttemptStats,
+    Counts,
+    Distribution,
+    EngineStats,
+    ErrorStats,
+    LengthDistribution,
+    ReplicaStats,
+    Rework,
+    Stats,
+)
 from tokenmill.stats.timeline import timeline
 from tokenmill.store.claim import live_owner
+from tokenmill.store.counts import ResultCounts
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.histogram import Histogram
 from tokenmill.store.manifest import Manifest
 from tokenmill.store.scan import Contribution, PartScan
 
-Stats = dict[str, Any]
-_COUNTS = ("rows", "error_rows", "prompt_tokens", "output_tokens")
+Number = TypeVar("Number", int, float)
 _NUM_BINS = 20
 
 
@@ -23,39 +34,41 @@ def compile_stats(out: OutputFolder, manifest: Manifest, scan: PartScan) -> Stat
     history = read_history(out, scan)
     live = out.attempt_numbers()[-1] if live_owner(out) else None
     attempts = [_attempt_stats(attempt, is_live=attempt.number == live) for attempt in history]
-    timed = [attempt for attempt in attempts if attempt["generation_seconds"]]
-    on_gpus = [attempt for attempt in timed if attempt["gpus"]]
+    timed = [(attempt, seconds) for attempt in attempts if (seconds := attempt["generation_seconds"])]
+    on_gpus = [(attempt, seconds * gpus) for attempt, seconds in timed if (gpus := attempt["gpus"])]
     replicas = [replica for attempt in history for replica in attempt.replicas]
-    tally, measures, engine = scan.tally, scan.measures, manifest.job["engine"]
+    counts, metrics, engine = scan.tally, scan.measures, manifest.job["engine"]
     return {
         "complete": scan.is_complete,
         "total_rows": manifest.num_rows,
-        **{name: getattr(tally, name) for name in _COUNTS},
-        "samples": tally.samples,
-        "truncated_rows": measures.truncated_rows,
-        "reused_tokens": measures.reused_tokens,
-        "output_tokens_per_second": _ratio(_sum(timed, "output_tokens"), _sum(timed, "generation_seconds")),
-        "rows_per_second": _ratio(_sum(timed, "rows"), _sum(timed, "generation_seconds")),
-        "output_tokens_per_second_per_gpu": _ratio(
-            _sum(on_gpus, "output_tokens"), sum(each["generation_seconds"] * each["gpus"] for each in on_gpus)
-        ),
-        **{
-            name: _sum(attempts, name)
-            for name in ("wall_seconds", "startup_seconds", "generation_seconds", "idle_tail_seconds", "gpu_hours")
-        },
-        **{name: _sum(attempts, name) for name in ("repeated_rows", "repeated_tokens", "engine_failures")},
+        **_counts([counts]),
+        "samples": counts.samples,
+        "truncated_rows": metrics.truncated_rows,
+        "reused_tokens": metrics.reused_tokens,
+        "output_tokens_per_second": _rate((each["output_tokens"], seconds) for each, seconds in timed),
+        "rows_per_second": _rate((each["rows"], seconds) for each, seconds in timed),
+        "output_tokens_per_second_per_gpu": _rate((each["output_tokens"], seconds) for each, seconds in on_gpus),
+        "wall_seconds": _sum(each["wall_seconds"] for each in attempts),
+        "startup_seconds": _sum(each["startup_seconds"] for each in attempts),
+        "generation_seconds": _sum(each["generation_seconds"] for each in attempts),
+        "idle_tail_seconds": _sum(each["idle_tail_seconds"] for each in attempts),
+        "gpu_hours": _sum(each["gpu_hours"] for each in attempts),
+        **_rework(attempts),
         "model": engine["model"],
         "backend": manifest.backend,
         "random_weights": engine["weights"] == "random",
         "parts": len(scan.sound),
         "data_bytes": scan.file_bytes,
-        "finish_reasons": dict(sorted(tally.finish_reasons.items())),
-        "errors": {code: dict(cause) for code, cause in sorted(tally.errors.items(), key=lambda item: -item[1].rows)},
-        "latency_seconds": _distribution(measures.latency_seconds),
-        "first_token_seconds": _distribution(measures.first_token_seconds),
-        "seconds_per_token": _distribution(measures.seconds_per_token),
-        "prompt_length": _length_distribution(tally.prompt_lengths),
-        "output_length": _length_distribution(tally.output_lengths),
+        "finish_reasons": dict(sorted(counts.finish_reasons.items())),
+        "errors": {
+            code: ErrorStats(rows=cause.rows, first_row=cause.first_row, first_message=cause.first_message)
+            for code, cause in sorted(counts.errors.items(), key=lambda item: -item[1].rows)
+        },
+        "latency_seconds": _distribution(metrics.latency_seconds),
+        "first_token_seconds": _distribution(metrics.first_token_seconds),
+        "seconds_per_token": _distribution(metrics.seconds_per_token),
+        "prompt_length": _length_distribution(counts.prompt_lengths),
+        "output_length": _length_distribution(counts.output_lengths),
         **_engine_stats(replicas),
         "versions": replicas[-1].versions if replicas else None,
         "hardware": replicas[-1].hardware if replicas else None,
@@ -64,17 +77,19 @@ def compile_stats(out: OutputFolder, manifest: Manifest, scan: PartScan) -> Stat
     }
 
 
-def _attempt_stats(attempt: AttemptHistory, is_live: bool) -> Stats:
+def _attempt_stats(attempt: AttemptHistory, is_live: bool) -> AttemptStats:
     record = attempt.record
     is_running = is_live and not (record and record.outcome)
     replicas = [_replica_stats(replica, attempt, is_running) for replica in attempt.replicas]
-    counts = {name: sum(getattr(each, name) for each in attempt.contributions.values()) for name in _COUNTS}
+    counts = _counts(list(attempt.contributions.values()))
     idle_tails = [each["idle_tail_seconds"] for each in replicas if each["idle_tail_seconds"] is not None]
     return {
         "attempt": attempt.number,
-        "outcome": record and (record.outcome or ("running" if is_running else "killed")),
-        "failure": record and record.failure,
-        "started_at": record and datetime.fromtimestamp(record.started_at, timezone.utc).isoformat("T", "seconds"),
+        "outcome": record.outcome or ("running" if is_running else "killed") if record else None,
+        "failure": record.failure if record else None,
+        "started_at": datetime.fromtimestamp(record.started_at, timezone.utc).isoformat("T", "seconds")
+        if record
+        else None,
         **counts,
         "output_tokens_per_second": _ratio(counts["output_tokens"], attempt.generation_seconds),
         "wall_seconds": attempt.wall_seconds,
@@ -85,12 +100,12 @@ def _attempt_stats(attempt: AttemptHistory, is_live: bool) -> Stats:
         "gpu_hours": attempt.wall_seconds * attempt.num_gpus / 3600
         if attempt.wall_seconds and attempt.num_gpus
         else None,
-        **{name: _sum(replicas, name) for name in ("repeated_rows", "repeated_tokens", "engine_failures")},
+        **_rework(replicas),
         "replicas": replicas,
     }
 
 
-def _replica_stats(replica: ReplicaRecord, attempt: AttemptHistory, is_running: bool) -> Stats:
+def _replica_stats(replica: ReplicaRecord, attempt: AttemptHistory, is_running: bool) -> ReplicaStats:
     committed = attempt.contributions.get(replica.rank, Contribution())
     last_commit_at = committed.last_commit_at or None
     generation_seconds = seconds_between(replica.began_at, last_commit_at)
@@ -102,7 +117,7 @@ def _replica_stats(replica: ReplicaRecord, attempt: AttemptHistory, is_running: 
         "node": replica.node,
         "gpus": replica.num_gpus,
         "gpu": replica.hardware.get("gpu"),
-        **{name: getattr(committed, name) for name in _COUNTS},
+        **_counts([committed]),
         "output_tokens_per_second": _ratio(committed.output_tokens, generation_seconds),
         "load_seconds": seconds_between(replica.started_at, replica.ready_at),
         "generation_seconds": generation_seconds,
@@ -116,7 +131,7 @@ def _replica_stats(replica: ReplicaRecord, attempt: AttemptHistory, is_running: 
     }
 
 
-def _engine_stats(replicas: list[ReplicaRecord]) -> Stats:
+def _engine_stats(replicas: list[ReplicaRecord]) -> EngineStats:
     counters: Counter[str] = Counter()
     gauges: dict[str, Gauge] = defaultdict(Gauge)
     for replica in replicas:
@@ -132,24 +147,47 @@ def _engine_stats(replicas: list[ReplicaRecord]) -> Stats:
     }
 
 
-def _distribution(histogram: Histogram) -> Stats | None:
+def _counts(sources: Sequence[ResultCounts | Contribution]) -> Counts:
+    return {
+        "rows": sum(each.rows for each in sources),
+        "error_rows": sum(each.error_rows for each in sources),
+        "prompt_tokens": sum(each.prompt_tokens for each in sources),
+        "output_tokens": sum(each.output_tokens for each in sources),
+    }
+
+
+def _rework(entries: Sequence[Rework]) -> Rework:
+    return {
+        "repeated_rows": _sum(each["repeated_rows"] for each in entries),
+        "repeated_tokens": _sum(each["repeated_tokens"] for each in entries),
+        "engine_failures": _sum(each["engine_failures"] for each in entries),
+    }
+
+
+def _distribution(histogram: Histogram, rounded: Callable[[float], float] = float) -> Distribution | None:
     if not histogram.count:
         return None
-    percentiles = {f"p{percent}": histogram.quantile(percent / 100) for percent in (50, 90, 99)}
-    return {"mean": histogram.total / histogram.count, "min": histogram.least, "max": histogram.most, **percentiles}
+    least, most, p50, p90, p99 = map(
+        rounded, (histogram.least, histogram.most, *map(histogram.quantile, (0.5, 0.9, 0.99)))
+    )
+    return {"mean": histogram.total / histogram.count, "min": least, "max": most, "p50": p50, "p90": p90, "p99": p99}
 
 
-def _length_distribution(histogram: Histogram) -> Stats | None:
-    if not (figures := _distribution(histogram)):
+def _length_distribution(histogram: Histogram) -> LengthDistribution | None:
+    if not (distribution := _distribution(histogram, round)):
         return None
     width = int(histogram.most) // _NUM_BINS + 1
-    whole = {name: round(value) for name, value in figures.items() if name != "mean"}
-    return figures | whole | {"bin_width": width, "bins": histogram.bins(width, _NUM_BINS)}
+    return {**distribution, "bin_width": width, "bins": histogram.bins(width, _NUM_BINS)}
 
 
-def _sum(entries: Iterable[Stats], name: str) -> float | None:
-    known = [entry[name] for entry in entries if entry[name] is not None]
+def _sum(values: Iterable[Number | None]) -> Number | None:
+    known = [value for value in values if value is not None]
     return sum(known) if known else None
+
+
+def _rate(amounts_and_seconds: Iterable[tuple[int, float]]) -> float | None:
+    pairs = list(amounts_and_seconds)
+    return _ratio(sum(amount for amount, _ in pairs), sum(seconds for _, seconds in pairs))
 
 
 def _ratio(amount: float | None, per: float | None) -> float | None:

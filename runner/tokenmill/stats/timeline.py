@@ -1,18 +1,20 @@
 """Throughput and memory over the job's running time, in a fixed number of intervals."""
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.stats.history import AttemptHistory
+from tokenmill.stats.schema import (
+    Timeline,
+)
 
 _NUM_INTERVALS = 60
 Series = NDArray[np.float64]
 
 
-def timeline(history: list[AttemptHistory]) -> dict[str, Any] | None:
+def timeline(history: list[AttemptHistory]) -> Timeline | None:
     """Attempts follow one another with no gap. Memory is the peak of the replica that used most."""
     starts = np.cumsum([0, *(attempt.wall_seconds or 0 for attempt in history)])
     if not starts[-1]:
@@ -33,7 +35,9 @@ def timeline(history: list[AttemptHistory]) -> dict[str, Any] | None:
     return {
         "interval_seconds": float(edges[1]),
         "attempt_starts": starts[:-1].round(3).tolist(),
-        "generated_tokens_per_second": {str(replica): _listed(rates[replica]) for replica in sorted(rates)},
+        "generated_tokens_per_second": {
+            str(replica): [round(rate) for rate in rates[replica].tolist()] for replica in sorted(rates)
+        },
         "host_memory_bytes": _listed(host),
         "gpu_memory_bytes": _listed(gpu),
     }

@@ -32,7 +32,7 @@ def progress_file(out: OutputFolder, attempt: int) -> Path:
 
 
 def read_progress(out: OutputFolder) -> tuple[Progress, float] | None:
-    """The newest attempt's last word, and its age in seconds."""
+    """The newest attempt's latest progress, and its age in seconds."""
     path = progress_file(out, max(out.attempt_numbers(), default=0))
     try:
         progress = Progress.model_validate_json(retry_if_stale(path.read_bytes))

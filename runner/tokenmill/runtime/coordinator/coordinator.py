@@ -29,7 +29,7 @@ from tokenmill.runtime.messages import Assignment, Chunk
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.outcome import Outcome
 from tokenmill.runtime.preflight import Preflight, preflight
-from tokenmill.stats.compile import Stats
+from tokenmill.stats.schema import Stats
 from tokenmill.store.attempt import Attempt, begin_attempt
 from tokenmill.store.claim import SUBMISSION_VARIABLE
 from tokenmill.store.staging import Fenced

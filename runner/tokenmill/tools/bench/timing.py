@@ -41,9 +41,10 @@ def time_workload(workload: Workload, out: Path, settings: Mapping[str, Any] | N
         raise StoppedEarly("interrupted, so nothing was measured") from None
     replicas = stats["attempts"][-1]["replicas"]
     if failures := [replica["last_failure"] for replica in replicas if replica["engine_failures"]]:
-        raise JobFailed(failures[0])
+        raise JobFailed(str(failures[0]))
     if len(stats["attempts"]) > 1:
         raise JobFailed("a rank was lost during the run")
     if stats["error_rows"] == stats["rows"]:
         raise JobFailed(f"every row failed ({', '.join(stats['errors'])}): `tokenmill check` says why")
-    return {name: stats[name] for name in _FIGURES} | {"replicas": len(replicas), "gpus": stats["attempts"][-1]["gpus"]}
+    figures = {name: value for name, value in stats.items() if name in _FIGURES}
+    return figures | {"replicas": len(replicas), "gpus": stats["attempts"][-1]["gpus"]}
