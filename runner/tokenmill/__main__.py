@@ -1,3 +1,4 @@
 from tokenmill.cli.app import main
 
-main()
+if __name__ == "__main__":  # the workers that `build` spawns import this module too
+    main()

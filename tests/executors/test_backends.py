@@ -5,12 +5,12 @@ import pytest
 
 from support.jobs import environment, write_bare_model
 from support.requests import inspect, setup_for
-from support.tensorrt import write_engine
+from support.tensorrt import EARLY_1_3, LATE_1_3, MIDDLE_1_3, RELEASE_1_2, RELEASE_1_4, RELEASES, write_engine
 from tokenmill.checkpoint.files import locate_model
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import choose_backend, get_backend
 from tokenmill.executors.protocol import Limits, Setup
-from tokenmill.executors.tensorrt_llm.common.upstream import Installation, find_installation
+from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.executors.unsupported import refuse
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
@@ -48,11 +48,37 @@ def test_auto_falls_back_to_builtin_for_a_job_that_only_it_can_run(standin, tiny
 
 
 @pytest.mark.parametrize(
-    ("release", "has_engines"),
-    [("0.21.0", True), ("1.2.0rc6.post1", True), ("1.3.0rc4", True), ("1.3.0", False), ("1.4.0rc0", False)],
+    ("release", "abilities"),
+    [
+        (RELEASE_1_2, (True, True, False)),
+        (EARLY_1_3, (True, True, False)),
+        (MIDDLE_1_3, (False, True, False)),
+        (LATE_1_3, (False, False, False)),
+        (RELEASE_1_4, (False, False, True)),
+    ],
 )
-def test_engines_went_with_release_1_3(tmp_path, release, has_engines):
-    assert Installation(tmp_path, release).has_engines == has_engines
+def test_an_installation_is_told_by_its_files_and_not_by_its_number(standin, release, abilities):
+    (standin(release, editable=True) / "tensorrt_llm" / "version.py").write_text('__version__ = "1.3.0"')
+    installation = find_installation()
+    assert (installation.has_engines, installation.has_cpp_sampler, installation.has_row_seeds) == abilities
+
+
+@pytest.mark.parametrize(
+    ("sampling", "releases"),
+    [
+        ({"temperature": 1, "presence_penalty": 1}, {LATE_1_3, RELEASE_1_4}),
+        ({"repetition_penalty": {"column": "penalty"}}, {LATE_1_3, RELEASE_1_4}),
+        ({"temperature": 0.7, "logprobs": True}, {LATE_1_3, RELEASE_1_4}),
+        ({"top_k": 2000}, {LATE_1_3, RELEASE_1_4}),
+        ({"temperature": 1, "seed": 7}, {RELEASE_1_2, EARLY_1_3, RELEASE_1_4}),
+        ({"seed": 7}, RELEASES),
+        ({"beam_width": 2, "repetition_penalty": 1.2}, ()),
+    ],
+)
+def test_auto_takes_trtllm_on_just_the_releases_that_honour_the_job(standin, tiny_model, sampling, releases):
+    for release in RELEASES:
+        standin(release)
+        assert chosen(tiny_model, True, sampling) == ("trtllm" if release in releases else "builtin"), release
 
 
 def test_an_engine_with_no_eos_is_refused_unless_the_job_supplies_or_ignores_it(tiny_engine, tiny_model):

@@ -7,8 +7,6 @@ vLLM has no stand-in: tests/vllm/run.sh installs it, and runs its part.
 import collections
 import json
 import re
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,28 +14,21 @@ import numpy as np
 import pytest
 
 from support import vllm
+from support.jobs import tokenmill, write_job
 from support.models import SMOLLM, save_tiny_model
 from support.requests import generate, inspect, open_driver, setup_for
-from support.tensorrt import RELEASE_1_2, RELEASE_1_3
+from support.tensorrt import RELEASE_1_2, RELEASES
 from support.vllm import shared_vllm  # noqa: F401
 from tokenmill.checkpoint.files import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.batches import completion_schema
-from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
+from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.job.engine import Engine
 
 REAL = find_installation()
 MARGIN = 0.3 if REAL else 0.05 if vllm.ON_GPU else 2e-3  # in log-probability: as bfloat16, float16 or float32 rounds
 PROMPTS = [np.random.default_rng(length).integers(3, 380, length).tolist() for length in (1, 5, 17, 33, 70)]
-BUILD_ENGINE = """
-import sys
-from tensorrt_llm import BuildConfig
-from tensorrt_llm._tensorrt_engine import LLM
-if __name__ == "__main__":
-    build = BuildConfig(max_batch_size=16, max_beam_width=4, max_seq_len=256, max_input_len=255)
-    LLM(sys.argv[1], build_config=build).save(sys.argv[2])
-"""
 
 
 @dataclass
@@ -45,7 +36,8 @@ class Backend:
     name: str
     model: Path
     checkpoint: Path
-    has_cpp_decoder: bool
+    has_cpp_sampler: bool = False
+    has_row_seeds: bool = True
 
     def setup(self, sampling=(), **engine):
         settings = {"backend": self.name, "tokenizer": str(self.checkpoint), "max_sequence_tokens": 256}
@@ -80,24 +72,28 @@ def engine_folder(request, checkpoint, tmp_path_factory):
     if not REAL.has_engines:
         pytest.skip(f"TensorRT-LLM {REAL.release} has no engines")
     folder = tmp_path_factory.mktemp("real")
-    (folder / "build.py").write_text(BUILD_ENGINE)
-    subprocess.run([sys.executable, folder / "build.py", checkpoint, folder / "engine"], check=True)
+    limits = {"max_batch_size": 16, "max_sequence_tokens": 256}
+    job = write_job(folder, engine={"model": checkpoint, "backend": "tensorrt", **limits}, sampling={"beam_width": 4})
+    tokenmill("build", job, folder / "engine", timeout=1800)
     return folder / "engine"
 
 
-TENSORRT = ["tensorrt", *(["trtllm"] if REAL else ["trtllm-1.2", "trtllm-1.3"])]
+TENSORRT = ["tensorrt", *(["trtllm"] if REAL else [f"trtllm-{release}" for release in RELEASES])]
 
 
 @pytest.fixture(params=["builtin", *([pytest.param("vllm", marks=vllm.MARKS)] if vllm.IS_INSTALLED else TENSORRT)])
 def backend(request, checkpoint, standin):
     if request.param == "vllm":
         request.getfixturevalue("shared_vllm")
-        return Backend("vllm", checkpoint, checkpoint, has_cpp_decoder=False)
+        return Backend("vllm", checkpoint, checkpoint)
     name, _, release = request.param.partition("-")
     if name != "builtin" and not REAL:
-        standin(RELEASE_1_3 if release == "1.3" else RELEASE_1_2)
+        standin(release or RELEASE_1_2)
     model = request.getfixturevalue("engine_folder") if name == "tensorrt" else checkpoint
-    return Backend(name, model, checkpoint, name != "builtin" and find_installation().has_engines)
+    if name == "builtin":
+        return Backend(name, model, checkpoint)
+    has_cpp_sampler = find_installation().has_cpp_sampler
+    return Backend(name, model, checkpoint, has_cpp_sampler, has_cpp_sampler or find_installation().has_row_seeds)
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +184,7 @@ def test_an_eos_id_in_the_last_place_is_a_stop(backend):
 
 
 def test_min_tokens_holds_back_every_eos_and_stop_id_for_just_so_long(backend, logits):
-    prompt, penalty = PROMPTS[2], 0.5
+    prompt, penalty = PROMPTS[2], 0 if backend.has_cpp_sampler else 0.5
     *eos_ids, stop_id = ends = np.argsort(-logits(prompt, [0])[0])[:3].tolist()
     sampling = {"min_tokens": {"column": "least"}, "stop_ids": stop_id, "keep_stop": True, "frequency_penalty": penalty}
     leasts = [0, 1, 5, 12]
@@ -249,6 +245,8 @@ def test_a_sample_depends_on_its_seed_row_and_number_alone(backend):
 
     together = answers([PROMPTS[1], PROMPTS[1], PROMPTS[4]])
     assert len(set(together)) == 9
+    if not backend.has_row_seeds:
+        return backend.assert_refuses(sampling | {"seed": 1}, "seed")
     assert answers([PROMPTS[1]], n=2) == together[:2]
     assert set(answers([PROMPTS[1]], seed=1)).isdisjoint(together)
 
@@ -283,8 +281,12 @@ def test_sampled_tokens_follow_the_distribution(backend, logits, option):
 
 
 def test_repetition_counts_the_prompt_and_the_other_penalties_only_the_answer(backend, logits):
-    prompt = PROMPTS[4] + backend.greedy(PROMPTS[4], 30)
     penalties = {"repetition_penalty": 1.1, "presence_penalty": -1.5, "frequency_penalty": 0.7}
+    if backend.has_cpp_sampler:
+        for option in penalties:
+            backend.assert_refuses(penalties, option)
+        return
+    prompt = PROMPTS[4] + backend.greedy(PROMPTS[4], 30)
     (line,) = backend.generate([prompt], penalties | {"ignore_eos": True, "max_tokens": 40})
     answer = line["output_ids"]
     values = logits(prompt, answer).copy()
@@ -299,6 +301,8 @@ def test_repetition_counts_the_prompt_and_the_other_penalties_only_the_answer(ba
 def test_penalties_come_before_the_temperature(backend):
     """At a temperature near 0, a penalty that came after it would be too small to matter."""
     sampling = {"presence_penalty": -2.0, "ignore_eos": True, "max_tokens": 20}
+    if backend.has_cpp_sampler:
+        return backend.assert_refuses(sampling | {"temperature": 1}, "presence_penalty")
     (greedy,) = backend.generate(PROMPTS[2:3], sampling)
     coldest = 0.01 if backend.name == "vllm" else 1e-4
     (cold,) = backend.generate(PROMPTS[2:3], sampling | {"temperature": coldest})
@@ -339,8 +343,8 @@ def test_logprobs_under_a_penalty_are_raw_or_refused(backend, logits):
 @pytest.mark.parametrize("is_tempered", [False, True])
 def test_logprobs_at_a_temperature_are_as_asked_or_refused(backend, logits, is_tempered):
     sampling = {"temperature": 0.5, "logprobs": True, "tempered_logprobs": is_tempered, "ignore_eos": True}
-    if backend.name not in ("builtin", "vllm") and is_tempered != backend.has_cpp_decoder:
-        return backend.assert_refuses(sampling, "tempered_logprobs" if is_tempered else "logprobs")
+    if backend.has_cpp_sampler and not is_tempered:
+        return backend.assert_refuses(sampling, "logprobs")
     (line,) = backend.generate(PROMPTS[1:2], sampling)
     expected = log_softmax(logits(PROMPTS[1], line["output_ids"]) / (0.5 if is_tempered else 1))
     np.testing.assert_allclose(line["logprobs"], chosen(expected, line["output_ids"]), atol=2 * MARGIN)
@@ -349,7 +353,7 @@ def test_logprobs_at_a_temperature_are_as_asked_or_refused(backend, logits, is_t
 @pytest.mark.parametrize("temperature", [0, 2.0])
 def test_top_logprobs(backend, logits, temperature):
     sampling = {"top_logprobs": 3, "temperature": temperature, "ignore_eos": True, "max_tokens": 20}
-    if backend.name == "tensorrt" or (backend.has_cpp_decoder and temperature):
+    if backend.name == "tensorrt" or (backend.has_cpp_sampler and temperature):
         return backend.assert_refuses(sampling, "top_logprobs")
     (line,) = backend.generate(PROMPTS[1:2], sampling)
     expected = log_softmax(logits(PROMPTS[1], line["output_ids"]))
@@ -361,7 +365,7 @@ def test_top_logprobs(backend, logits, temperature):
 
 def test_prompts_can_be_scored_without_generating(backend, logits):
     sampling, prompt = {"prompt_logprobs": True, "top_logprobs": 2, "max_tokens": 0}, PROMPTS[4]
-    if backend.has_cpp_decoder:
+    if backend.has_cpp_sampler:
         return backend.assert_refuses(sampling, "prompt_logprobs")
     expected = log_softmax(logits(prompt[:1], prompt[1:]))
     for line in backend.generate([prompt, prompt], sampling):
@@ -376,7 +380,7 @@ def test_beams_are_those_of_transformers(backend, model, logits, length_penalty)
     import torch
 
     sampling = {"beam_width": 4, "n": 3, "length_penalty": length_penalty, "keep_stop": True}
-    if backend.name == "vllm" or (backend.name == "trtllm" and backend.has_cpp_decoder):
+    if backend.name == "vllm" or (backend.name == "trtllm" and backend.has_cpp_sampler):
         return backend.assert_refuses(sampling, "beam_width")
     prompt = PROMPTS[2]
     eos = backend.generate([prompt], {"beam_width": 4, "ignore_eos": True})[0]["output_ids"][3]
@@ -394,7 +398,7 @@ def test_beams_are_those_of_transformers(backend, model, logits, length_penalty)
 
 def test_each_beam_has_its_own_logprobs(backend, logits):
     sampling = {"beam_width": 4, "logprobs": True, "ignore_eos": True, "max_tokens": 20}
-    if backend.name == "vllm" or (backend.name == "trtllm" and backend.has_cpp_decoder):
+    if backend.name == "vllm" or (backend.name == "trtllm" and backend.has_cpp_sampler):
         return backend.assert_refuses(sampling, "beam_width")
     for line in backend.generate(PROMPTS[2:3], sampling):
         expected = chosen(log_softmax(logits(PROMPTS[2], line["output_ids"])), line["output_ids"])

@@ -33,7 +33,7 @@ def test_a_sharded_engine_is_tried_with_real_requests(standin, open_mpi, tiny_mo
     engine = {"model": write_engine(tmp_path / "engine", tiny_model, tp=2), "tokenizer": tiny_model}
     report = tokenmill("doctor", write_job(tmp_path, engine=engine))
     assert {verdicts(report)[name] for name in (*TRIAL, "spawning", "TensorRT-LLM", "executorWorker")} == {"ok"}
-    assert "orchestrator mode, 2 workers on 1 node" in report and "1.2.0" in report
+    assert "orchestrator mode, 2 workers on 1 node" in report and "1.2.1" in report
     assert "255 prompt tokens ran, and 256 are an error row (prompt_too_long)" in report
     assert not (tmp_path / "out").exists()
 
@@ -106,7 +106,7 @@ def test_a_cache_too_small_for_the_longest_row_is_found(standin, open_mpi, tiny_
     ],
 )
 def test_an_engine_that_decodes_wrongly_is_found(standin, open_mpi, tiny_engine, tmp_path, sound, broken, failures):
-    source = standin() / "tensorrt_llm/_simulation/sequences.py"
+    source = standin(editable=True) / "tensorrt_llm/_simulation/sequences.py"
     source.write_text(source.read_text().replace(sound, broken))
     findings = trial(tmp_path, model=tiny_engine, eos_ids=2)
     assert failures <= {subject for subject, finding in findings.items() if finding.verdict == "FAIL"}

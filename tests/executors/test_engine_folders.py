@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from support.jobs import tokenmill
 from support.requests import inspect, setup_for
-from support.tensorrt import EAGLE, LOOKAHEAD, MEDUSA, RELEASE_1_3, write_engine
+from support.tensorrt import EAGLE, LOOKAHEAD, MEDUSA, MIDDLE_1_3, write_engine
 from tokenmill.errors import InvalidJob
 from tokenmill.job.engine import Engine
 from tokenmill.job.load import load_job
@@ -181,8 +181,8 @@ def test_a_missing_rank_file_is_named(tmp_path):
 
 
 def test_a_release_without_engines_is_refused(blueprint, standin):
-    standin(RELEASE_1_3)
-    with pytest.raises(InvalidJob, match=r"1\.3\.0 cannot load engine folders.*trtllm backend"):
+    standin(MIDDLE_1_3)
+    with pytest.raises(InvalidJob, match=r"1\.3\.0rc22 has no engines.*trtllm backend"):
         blueprint()
 
 

@@ -13,7 +13,7 @@ import pytest
 from support.jobs import finish, random_prompts, read_rows, read_stats, start_tokenmill, wait_until, write_job
 from support.requests import generate, setup_for
 from support.slurm import open_mpi, slurm  # noqa: F401
-from support.tensorrt import MEDUSA, RELEASE_1_3, write_engine
+from support.tensorrt import MEDUSA, RELEASE_1_4, write_engine
 from tokenmill.cluster.mpi import find_mpi
 
 pytestmark = pytest.mark.openmpi
@@ -166,8 +166,8 @@ def engine_processes(cluster, node):
     return found
 
 
-def test_a_sharded_checkpoint_runs_without_spawning_on_release_1_3(start, standin, tiny_model, open_mpi):
-    standin(RELEASE_1_3)
+def test_a_sharded_checkpoint_runs_without_spawning_on_release_1_4(start, standin, tiny_model, open_mpi):
+    standin(RELEASE_1_4)
     expected = [line["output_ids"] for line in generate(setup_for(tiny_model, SAMPLING, backend="trtllm"), PROMPTS)]
     engine = {
         "model": tiny_model,
@@ -182,7 +182,7 @@ def test_a_sharded_checkpoint_runs_without_spawning_on_release_1_3(start, standi
 
 
 def test_a_medusa_job_with_its_own_executor_worker_reports_acceptance(standin, tiny_model, tmp_path, open_mpi):
-    worker = Path(standin(), "tensorrt_llm/bin/executorWorker").rename(tmp_path / "my worker")
+    worker = Path(standin(editable=True), "tensorrt_llm/bin/executorWorker").rename(tmp_path / "my worker")
     engine = {"model": write_engine(tmp_path / "engine", tiny_model, **MEDUSA), "tokenizer": tiny_model}
     engine |= {"medusa_choices": [[0], [0, 0]], "mode": "orchestrator", "executor_worker": worker.name}
     job = write_job(tmp_path, [list(range(3, 70))] * 2 + [[384], [5] * 249], engine=engine, max_error_rate=1)

@@ -3,20 +3,32 @@
 import importlib
 import json
 import logging
+import shutil
 import time
 
 import pytest
 
 from support.jobs import random_prompts
 from support.requests import generate, inspect, open_driver, setup_for
-from support.tensorrt import EAGLE, LOOKAHEAD, MEDUSA, RELEASE_1_3, USUAL_EAGLE, write_engine
+from support.tensorrt import (
+    EAGLE,
+    EARLY_1_3,
+    LATE_1_3,
+    LOOKAHEAD,
+    MEDUSA,
+    RELEASE_1_2,
+    RELEASE_1_4,
+    USUAL_EAGLE,
+    write_engine,
+)
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import get_backend
-from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
+from tokenmill.executors.tensorrt_llm.installation import find_installation
 
 PROMPTS = random_prompts(6)
 ENDLESS = {"ignore_eos": True, "max_tokens": 20}
 LOOPING = {"ignore_eos": True, "max_tokens": 100}
+TEMPERED = {"temperature": 0.5, "logprobs": True, "tempered_logprobs": True}
 EVICTING = {"options": {"scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"}}}
 NGRAM = {"options": {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}}}
 
@@ -203,18 +215,14 @@ def test_a_speculative_engine_gives_the_same_answers_and_counts_its_drafts(
     assert full["finish_reason"] == "length"
 
 
-def test_loading_says_what_is_missing_from_the_installation(standin, tiny_engine):
-    load = get_backend("tensorrt").load
-    if find_installation() is None:
-        with pytest.raises(InvalidJob, match="TensorRT-LLM is not installed"):
-            load(setup_for(tiny_engine, ENDLESS))
-    standin("1.3.0rc9")
-    with pytest.raises(InvalidJob, match=r"1\.3\.0rc9 cannot load engine folders"):
-        load(setup_for(tiny_engine, ENDLESS))
+@pytest.mark.skipif(find_installation() is not None, reason="it is installed")
+def test_loading_says_that_tensorrt_llm_is_not_installed(tiny_engine):
+    with pytest.raises(InvalidJob, match="TensorRT-LLM is not installed"):
+        get_backend("tensorrt").load(setup_for(tiny_engine, ENDLESS))
 
 
 def test_an_executor_worker_that_is_not_there_is_refused_before_spawning(standin, tiny_engine, tmp_path):
-    (standin() / "tensorrt_llm" / "bin" / "executorWorker").unlink()
+    (standin(editable=True) / "tensorrt_llm" / "bin" / "executorWorker").unlink()
     for settings, path in (({}, "bin/executorWorker"), ({"executor_worker": tmp_path / "mine"}, "mine")):
         with pytest.raises(InvalidJob, match=rf"{path}, which is not an executable.*engine\.mode: leader"):
             generate(setup_for(tiny_engine, ENDLESS, mode="orchestrator", **settings), PROMPTS)
@@ -226,16 +234,78 @@ def test_an_engine_built_for_smaller_nodes_is_refused(standin, tmp_path):
         generate(setup_for(write_engine(tmp_path / "engine", tp=16), ENDLESS), PROMPTS)
 
 
-def test_an_older_release_is_warned_of_and_refuses_penalties_that_count_the_prompt(
-    standin, tiny_engine, monkeypatch, caplog
-):
-    standin("1.1.0")
-    monkeypatch.delattr(
-        importlib.import_module("tensorrt_llm.bindings.executor").SamplingConfig, "prompt_ignore_length"
-    )
-    with caplog.at_level(logging.WARNING), pytest.raises(InvalidJob, match=r"need TensorRT-LLM 1\.2"):
-        generate(setup_for(tiny_engine, ENDLESS | {"presence_penalty": 1}), PROMPTS)
-    assert "1.2.0 built this engine, so 1.1.0 may fail" in caplog.text
+def test_an_engine_of_another_release_is_warned_of(standin, tiny_engine, caplog):
+    standin(EARLY_1_3)
+    with caplog.at_level(logging.WARNING):
+        generate(setup_for(tiny_engine, ENDLESS), PROMPTS[:1])
+    assert "1.2.1 built this engine, so 1.3.0rc4 may fail" in caplog.text
+
+
+def test_penalties_on_an_engine_are_refused_with_the_way_out(tiny_engine):
+    with pytest.raises(InvalidJob, match=r"frequency_penalty: .*other rows' tokens: name a checkpoint.*builtin"):
+        inspect(setup_for(tiny_engine, ENDLESS | {"frequency_penalty": 0.1}))
+
+
+@pytest.mark.parametrize(
+    ("sampling", "sampler"),
+    [
+        ({}, "auto"),
+        ({"logprobs": True, "temperature": 0, "top_p": 0.5}, "auto"),
+        ({"regex": "a+"}, "auto"),
+        ({"min_tokens": 2}, "TRTLLMSampler"),
+        ({"temperature": {"column": "t"}}, "TRTLLMSampler"),
+    ],
+    ids=str,
+)
+def test_the_cpp_sampler_takes_its_memory_only_from_jobs_that_need_it(llm_args, sampling, sampler):
+    assert llm_args(sampling).sampler_type == sampler
+
+
+@pytest.mark.parametrize("release", [RELEASE_1_2, LATE_1_3])
+def test_a_hybrid_model_loads_without_block_reuse(standin, tiny_model, tmp_path, release):
+    standin(release)
+    config = shutil.copytree(tiny_model, tmp_path / "hybrid") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hybrid_override_pattern": "M*"}))
+    (line,) = generate(setup_for(config.parent, ENDLESS, backend="trtllm"), PROMPTS[:1])
+    assert line["finish_reason"] == "length"
+
+
+def test_block_reuse_is_left_to_the_models_own_default(llm_args):
+    assert "enable_block_reuse" not in llm_args().kv_cache_config.model_fields_set
+    assert "enable_block_reuse" in llm_args(prefix_reuse=True).kv_cache_config.model_fields_set
+
+
+def test_an_executor_that_has_died_breaks_the_engine_and_blames_no_row(standin, tiny_model, monkeypatch):
+    standin()
+    monkeypatch.setenv("STANDIN_FAILING_STEPS", "3")
+    monkeypatch.setenv("STANDIN_FATAL", "1")
+    with pytest.raises(RuntimeError, match="PyExecutor has already been shutdown"):
+        generate(setup_for(tiny_model, ENDLESS, backend="trtllm"), PROMPTS)
+
+
+def test_the_pytorch_sampler_takes_any_top_k(standin, tiny_model):
+    standin(LATE_1_3)
+    setup = setup_for(tiny_model, ENDLESS | {"top_k": {"column": "k"}}, backend="trtllm")
+    assert generate(setup, PROMPTS[:1], options=[{"top_k": 1025}])[0]["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize(
+    ("sampling", "engine", "option"),
+    [
+        (TEMPERED | {"top_k": 5}, {}, "top_k"),
+        (TEMPERED | {"top_p": {"column": "p"}}, {}, "top_p"),
+        (TEMPERED | {"prompt_logprobs": True}, {}, "prompt_logprobs"),
+        ({"temperature": 1, "seed": 1}, NGRAM, "seed"),
+        ({"min_p": 0.1}, NGRAM, "min_p"),
+        ({"presence_penalty": 1}, NGRAM, "presence_penalty"),
+        ({"logprobs": True}, NGRAM, "logprobs"),
+        ({"top_k": 5}, {"options": {"speculative_config": {"advanced_sampling_mode": "no_topk"}}}, "top_k"),
+    ],
+)
+def test_what_the_pytorch_sampler_would_give_another_meaning_is_refused(standin, tiny_model, sampling, engine, option):
+    standin(RELEASE_1_4)
+    with pytest.raises(InvalidJob, match=rf"^sampling\.{option}: [^\n]*$"):
+        inspect(setup_for(tiny_model, sampling, backend="trtllm", **engine))
 
 
 def test_llm_settings_arrive_and_options_change_only_what_they_name(llm_args):
@@ -266,6 +336,7 @@ def test_llm_settings_arrive_and_options_change_only_what_they_name(llm_args):
         ({"sampling": {"top_logprobs": 101}}, "the most is 100"),
         ({"tensor_parallel": 4, "expert_parallel": 3}, "must divide tensor_parallel"),
         ({"device": "cpu"}, "only on GPUs"),
+        ({"options": {"speculative_config": "MTP"}}, "should be a mapping"),
     ],
 )
 def test_llm_settings_that_cannot_hold_are_refused(llm_args, engine, message):
@@ -273,19 +344,12 @@ def test_llm_settings_that_cannot_hold_are_refused(llm_args, engine, message):
         llm_args(**engine)
 
 
-def test_a_candidate_that_has_lost_the_cpp_decoder_is_checked_again_as_it_loads(standin, tiny_model):
-    standin("1.3.0rc29")
-    sampling = {"temperature": 0.5, "logprobs": True, "tempered_logprobs": True}
-    with pytest.raises(InvalidJob, match=r"sampling\.tempered_logprobs"):
-        generate(setup_for(tiny_model, sampling, backend="trtllm"), PROMPTS[:1])
-
-
 def test_a_call_that_upstream_aborts_runs_again(standin, tiny_model):
     standin()
     setup = setup_for(tiny_model, ENDLESS, backend="trtllm")
     expected = answers(generate(setup, PROMPTS[:1]))
     with open_driver(setup) as driver:
-        driver.executor.runtime._llm._mailbox(("cancel", 1))
+        driver.executor.runtime._llm._post(("cancel", 1))
         assert answers(driver.run(PROMPTS[:1])) == expected
         assert driver.executor.stats().counters["retried_requests"] == 1
 
@@ -300,12 +364,23 @@ def test_an_fp8_checkpoint_meets_quantization_fp8(tiny_model, tmp_path):
     assert inspect(setup).limits.max_prompt_tokens == 64
 
 
-@pytest.mark.parametrize("release", ["1.2.0", RELEASE_1_3])
+@pytest.mark.parametrize("release", [RELEASE_1_2, RELEASE_1_4])
 def test_llm_speculation_comes_through_options(standin, tiny_model, release):
     standin(release)
     with open_driver(setup_for(tiny_model, LOOPING, backend="trtllm", **NGRAM)) as driver:
         lines, counters = driver.run(PROMPTS[:3]), driver.executor.stats().counters
     assert answers(lines) == answers(generate(setup_for(tiny_model, LOOPING, backend="trtllm"), PROMPTS[:3]))
     assert counters["accepted_draft_tokens"] < counters["draft_tokens"]
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 1, "top_k": 5}, {"regex": "[ab]{9}"}], ids=str)
+def test_speculation_samples_and_constrains_only_on_the_pytorch_sampler(standin, tiny_model, sampling):
+    standin(RELEASE_1_4)
+    drafted, plain = (
+        answers(generate(setup_for(tiny_model, sampling, backend="trtllm", **engine), PROMPTS[:2]))
+        for engine in (NGRAM, {})
+    )
+    assert drafted == plain
+    standin(EARLY_1_3)
     with pytest.raises(InvalidJob, match="plain greedy"):
-        inspect(setup_for(tiny_model, {"temperature": 1}, backend="trtllm", **NGRAM))
+        inspect(setup_for(tiny_model, sampling, backend="trtllm", **NGRAM))

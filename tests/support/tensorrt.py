@@ -1,5 +1,6 @@
 """The stand-in for TensorRT-LLM, and engine folders for it."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,7 +10,17 @@ from pathlib import Path
 from safetensors.numpy import load_file, save_file
 
 STANDIN = Path(__file__).parents[1] / "standin"
-RELEASE_1_2, RELEASE_1_3 = "1.2.0", "1.3.0"
+RELEASES = RELEASE_1_2, EARLY_1_3, LATE_1_3, RELEASE_1_4 = "1.2.1", "1.3.0rc4", "1.3.0rc29", "1.4.0rc1"
+MIDDLE_1_3 = "1.3.0rc22"
+_TORCH, _CPP = "class TorchSampler\n", "class TRTLLMSampler\n"
+# Of each release's files under _torch/pyexecutor, the words that matter. The C++ sampler's name outlived it.
+_SAMPLER_SOURCES = {
+    RELEASE_1_2: {"sampler.py": _TORCH + _CPP},
+    EARLY_1_3: {"sampler.py": _TORCH + _CPP},
+    MIDDLE_1_3: {"sampler/sampler.py": _TORCH + _CPP},
+    LATE_1_3: {"sampler/sampler.py": _TORCH + "# TRTLLMSampler", "sampler/seed_manager.py": "def make_row_seeds"},
+    RELEASE_1_4: {"sampler/sampler.py": _TORCH, "sampler/seed_manager.py": "def take_row_seeds"},
+}
 MEDUSA = {"speculative_decoding_mode": 4, "network": {"num_medusa_heads": 3, "max_draft_len": 7}}
 LOOKAHEAD = {"speculative_decoding_mode": 8, "max_draft_len": 7}
 EAGLE = {
@@ -19,22 +30,40 @@ EAGLE = {
 }
 USUAL_EAGLE = EAGLE | {"max_draft_len": 63, "network": {"num_eagle_layers": 4, "max_non_leaves_per_layer": 10}}
 
+_imported = {}  # each copy's modules, kept from test to test
 
-def install_standin(monkeypatch, folder, release=RELEASE_1_2):
-    """Make the stand-in the TensorRT-LLM of this process and its children, in a copy that the test may change."""
-    shutil.copytree(STANDIN, folder)
-    (folder / "tensorrt_llm" / "version.py").write_text(f'__version__ = "{release}"\n')
+
+def copy_standin(folder, release):
+    """A folder for `sys.path`, in which the stand-in is this release."""
+    package = shutil.copytree(STANDIN, folder) / "tensorrt_llm"
+    (package / "version.py").write_text(f'__version__ = "{release}"\n')
+    if release not in (RELEASE_1_2, EARLY_1_3):
+        shutil.rmtree(package / "_tensorrt_engine")
+    for name, source in _SAMPLER_SOURCES[release].items():
+        path = package / "_torch" / "pyexecutor" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source)
+    return folder
+
+
+@contextlib.contextmanager
+def use_standin(monkeypatch, folder):
+    """Make a copy of the stand-in the TensorRT-LLM of this process and its children."""
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep if os.environ.get("PYTHONPATH") else None)
     monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("STANDIN_PYTHON", sys.executable)
-    forget_standin()
-    return folder
+    real = _swap_modules(_imported.get(folder, {}))  # which must never be imported twice
+    try:
+        yield folder
+    finally:
+        _imported[folder] = _swap_modules(real)
 
 
-def forget_standin():
-    for name in [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm"]:
-        del sys.modules[name]
+def _swap_modules(modules):
+    former = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "tensorrt_llm"}
+    sys.modules.update(modules)
+    return former
 
 
 def write_engine(folder, checkpoint=None, *, tp=1, pp=1, network=(), plugins=(), **build):

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from tokenmill.cli.bench import bench
+from tokenmill.cli.build import build
 from tokenmill.cli.check import check
 from tokenmill.cli.doctor import doctor
 from tokenmill.cli.export import export
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, submit, check, status, verify, export, report, bench, tune, doctor):
+for command in (run, submit, check, status, verify, export, report, bench, tune, build, doctor):
     app.command()(command)
 
 

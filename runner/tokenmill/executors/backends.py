@@ -7,7 +7,7 @@ from tokenmill.errors import InvalidJob
 from tokenmill.executors import vllm
 from tokenmill.executors.custom import CustomBackend
 from tokenmill.executors.protocol import Backend, Setup
-from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
+from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.executors.unsupported import refuse_other_backends_settings
 
 BACKENDS = {

@@ -17,7 +17,7 @@ from tokenmill.cluster.placement import Place
 from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Blueprint, Limits
-from tokenmill.executors.tensorrt_llm.common.upstream import ENVIRONMENT, find_installation
+from tokenmill.executors.tensorrt_llm.installation import ENVIRONMENT, find_installation
 from tokenmill.tools.doctor.finding import Finding
 
 PROBE_SECONDS = 60

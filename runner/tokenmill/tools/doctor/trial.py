@@ -56,7 +56,7 @@ def try_engine(job: Job, setup: Setup, place: Place) -> Iterator[Finding]:
 
 
 def _with_trial_sampling(setup: Setup) -> Setup:
-    """The job's engine, ready for the options that the requests vary. A speculative one cannot sample."""
+    """The job's engine, ready for the options that the requests vary. Not every engine can sample by a seed."""
     greedy = ("ignore_eos", "stop_ids")
     sampled, plain = (
         setup.model_copy(update={"sampling": Sampling(keep_stop=True, columns={name: name for name in options})})
@@ -91,14 +91,14 @@ class Trial:
 
     def sampling(self) -> Finding:
         if "temperature" not in self._setup.sampling.columns:
-            return Finding("sampling", "note", "not tried: this engine only decodes greedily")
+            return Finding("sampling", "note", "not tried: this engine does not sample, or has no seed for each row")
         first, again, other = (
             self._ask(temperature=5.0, seed=seed, ignore_eos=True)["output_ids"] for seed in (1, 1, 2)
         )
         if first == again != other:
             return Finding("sampling", "ok", "the same seed gave the same answer, and another seed another")
         fault = "one seed gave two answers" if first != again else "two seeds gave the same answer"
-        remedy = "This backend does not honour seeds: use a final release of TensorRT-LLM, or engine.backend: builtin"
+        remedy = "This backend does not honour seeds: use another release, or engine.backend: builtin"
         return Finding("sampling", "FAIL", f"{fault}. {remedy}")
 
     def eos(self) -> Finding:

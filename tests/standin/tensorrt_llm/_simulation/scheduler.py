@@ -1,7 +1,8 @@
 """The execution loop. It speaks in messages, so that it can run in a thread or in another process.
 
 Tests steer it through the environment. STANDIN_STEP_SECONDS slows each step. STANDIN_FAILING_STEPS lists the forward
-passes that fail, counting from 0. While the file STANDIN_GATE exists, an engine takes no more than `GATE_STEP` steps.
+passes that fail, counting from 0, and with STANDIN_FATAL set, an `LLM`'s executor dies of the first. While the file
+STANDIN_GATE exists, an engine takes no more than `GATE_STEP` steps.
 """
 
 import itertools
@@ -129,8 +130,11 @@ class Scheduler:
         try:
             check(step not in self.failing_steps, "CUDA runtime error in cudaMallocAsync: out of memory")
             for running in batch:
+                running.first_in_batch = batch[0]
                 self._advance(running)
         except Exception as error:
+            if "STANDIN_FATAL" in os.environ:
+                self.send("died", None)
             prefix = "" if self.engine.is_llm else "Encountered an error in forwardAsync function: "
             responses = [Response(each.request_id, each.request.client_id, prefix + str(error)) for each in batch]
             self.active = []

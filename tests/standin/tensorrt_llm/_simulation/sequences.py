@@ -31,7 +31,7 @@ class Running:
         self.reason = FinishReason.NOT_FINISHED
         self.num_steps = self.num_sent = self.num_drafted = self.num_accepted = self.num_reused_blocks = 0
         self.admitted_at, self.first_token_at = now(), timedelta()
-        self.prompt_logprobs = None
+        self.prompt_logprobs = self.first_in_batch = None
 
     @property
     def is_finished(self):

@@ -4,9 +4,6 @@ import os
 import time
 from pathlib import Path
 
-from tensorrt_llm.version import __version__
-
-IS_1_3 = __version__.startswith("1.3")
 IDLE_SECONDS = 0.001
 
 

@@ -213,6 +213,7 @@ class Request:
     client_id: Uint64 | None = None
     guided_decoding_params: GuidedDecodingParams | None = None
     allotted_time_ms: timedelta | None = None
+    py_logprobs_mode: Literal["raw", "processed"] = "raw"  # upstream's LLM sets it as an attribute
 
     def __post_init__(self):
         has_beams = self.sampling_config.beam_width > 1

@@ -1,4 +1,4 @@
-"""`tensorrt_llm.bindings.executor`. In 1.3 the module stays and the class `Executor` is gone."""
+"""`tensorrt_llm.bindings.executor`. Without engines the module stays, and the class `Executor` is gone."""
 
 import itertools
 import os
@@ -7,8 +7,9 @@ from collections import deque
 from datetime import timedelta
 
 from tensorrt_llm._simulation.engines import load_engine, world_size
+from tensorrt_llm._simulation.releases import RELEASE
 from tensorrt_llm._simulation.scheduler import forward_in_thread, run_in_thread
-from tensorrt_llm._simulation.world import IS_1_3, announce, check, mpi, receive, world
+from tensorrt_llm._simulation.world import announce, check, mpi, receive, world
 from tensorrt_llm.bindings.configs import *  # noqa: F403
 from tensorrt_llm.bindings.configs import CommunicationMode, ExecutorConfig, ModelType, Request
 from tensorrt_llm.bindings.results import *  # noqa: F403
@@ -115,5 +116,5 @@ class Executor:
             self._workers.Disconnect()
 
 
-if IS_1_3:
+if not RELEASE.has_engines:
     del Executor

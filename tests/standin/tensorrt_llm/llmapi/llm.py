@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorrt_llm._simulation.releases import RELEASE
 from tensorrt_llm._simulation.scheduler import forward_in_thread, run_in_thread
-from tensorrt_llm._simulation.world import IS_1_3
 from tensorrt_llm.llmapi.llm_args import TorchLlmArgs
-from tensorrt_llm.llmapi.workers import load_checkpoint
+from tensorrt_llm.llmapi.workers import leader_address, load_checkpoint, uses_cpp_sampler
 
 _REASONS = {"END_ID": "stop", "STOP_WORDS": "stop", "LENGTH": "length", "CANCELLED": "cancelled"}
 
@@ -92,11 +92,12 @@ class RequestOutput:
         params, beam = self._params, output.index
         output.token_ids = ([] if params.use_beam_search else output.token_ids) + result.output_token_ids[beam]
         if result.log_probs is not None:
-            is_cpp_decoder = not IS_1_3 and self._llm.args.sampler_type == "TRTLLMSampler"
+            is_cpp_decoder = uses_cpp_sampler(self._llm.args)
             if is_cpp_decoder and not output.token_ids:  # it dropped the end id, so its storage has no beam yet
                 raise IndexError("list index out of range")
             count = 0 if is_cpp_decoder else params.logprobs
-            entries = _entries(result.log_probs[beam], output.token_ids, count, has_chosen=IS_1_3 or is_cpp_decoder)
+            has_chosen = RELEASE.has_logprobs_mode or is_cpp_decoder
+            entries = _entries(result.log_probs[beam], output.token_ids, count, has_chosen)
             # Only the new places are added, even where the beams have changed rank since the last response.
             output.logprobs = (output.logprobs + entries[len(output.logprobs) :])[: len(output.token_ids)]
             output.cumulative_logprob = result.cum_log_probs[beam]
@@ -107,7 +108,8 @@ class RequestOutput:
             if self.cached_tokens:
                 raise RequestError("prompt logprobs need context logits for all tokens")
             targets = self.prompt_token_ids[1:] + output.token_ids[:1]
-            output.prompt_logprobs = _entries(result.context_logits, targets, params.prompt_logprobs, has_chosen=IS_1_3)
+            has_chosen = not RELEASE.has_cpp_sampler
+            output.prompt_logprobs = _entries(result.context_logits, targets, params.prompt_logprobs, has_chosen)
         if self.finished:
             output.finish_reason = _REASONS[result.finish_reasons[beam].name]
             if result.finish_reasons[beam].name == "STOP_WORDS" and not params.include_stop_str_in_output:
@@ -143,7 +145,7 @@ class IterationResult:
 
 
 class LLM:
-    __slots__ = ("_ids", "_outputs", "_post", "_stats", "_stopped", "args")
+    __slots__ = ("_ids", "_is_dead", "_outputs", "_post", "_stats", "_stopped", "args")
 
     def __init__(self, model, **kwargs):
         for key in kwargs.keys() - TorchLlmArgs.model_fields.keys():
@@ -151,14 +153,15 @@ class LLM:
         self.args = args = TorchLlmArgs(model=model, **kwargs)
         if args.guided_decoding_backend and args.skip_tokenizer_init:
             raise ValueError("guided decoding needs a tokenizer")
-        if IS_1_3 and os.environ.get("TRTLLM_NO_USAGE_STATS") != "1":
+        if RELEASE.reports_usage and os.environ.get("TRTLLM_NO_USAGE_STATS") != "1":
             raise NotImplementedError("upstream would report its usage to NVIDIA here, and the stand-in does not")
         self._ids, self._outputs, self._stats, self._stopped = itertools.count(1), {}, None, threading.Event()
+        self._is_dead = False
         size = args.tensor_parallel_size * args.pipeline_parallel_size
         if size == 1 and os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1":
             self._post = run_in_thread(load_checkpoint(args), self._deliver)
         elif os.environ.get("TLLM_SPAWN_PROXY_PROCESS") == "1" and size == int(os.environ["tllm_mpi_size"]):  # noqa: SIM112
-            self._connect(os.environ["TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"])
+            self._connect(leader_address())
         else:
             raise NotImplementedError("upstream would spawn its workers here, and the stand-in does not")
 
@@ -176,6 +179,8 @@ class LLM:
             self._outputs[payload.request_id]._inbox.put(payload)
         elif kind == "stats" and self.args.enable_iter_perf_stats:
             self._stats.inbox.put(payload)
+        elif kind == "died":
+            self._is_dead = True
         elif kind == "stopped":
             self._stopped.set()
 
@@ -187,11 +192,12 @@ class LLM:
         if sampling_params.end_id is None:
             raise ValueError("tokenizer is required to reset end_id if it is None")
         if not self.args.enable_chunked_prefill and len(inputs) > self.args.max_num_tokens:
-            raise (RequestError if IS_1_3 else ValueError)(
+            raise (ValueError if RELEASE.has_engines else RequestError)(
                 f"The sum of prompt length ({len(inputs)}) should not exceed max_num_tokens"
             )
         try:
             request = sampling_params._to_request(inputs, streaming)
+            assert not self._is_dead, "PyExecutor has already been shutdown."
         except Exception as error:
             raise RequestError(str(error)) from error
         self._stats = self._stats or IterationResult()

@@ -1,14 +1,10 @@
 """The arguments of `LLM`."""
 
-import enum
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, PositiveInt, model_validator
 
-from tensorrt_llm._simulation.world import IS_1_3
-
-if not IS_1_3:
-    SamplerType = enum.Enum("SamplerType", "TRTLLMSampler TorchSampler auto")
+from tensorrt_llm._simulation.releases import RELEASE
 
 
 class StrictBaseModel(BaseModel):
@@ -70,7 +66,7 @@ class TorchLlmArgs(StrictBaseModel):
     stream_interval: PositiveInt = 1
     disable_overlap_scheduler: bool = False
     enable_iter_perf_stats: bool = False
-    if not IS_1_3:
+    if RELEASE.has_cpp_sampler:
         sampler_type: Literal["TRTLLMSampler", "TorchSampler", "auto"] = "auto"
 
 

@@ -1,6 +1,6 @@
 from dataclasses import asdict, dataclass
 
-from tensorrt_llm._simulation.world import IS_1_3
+from tensorrt_llm._simulation.releases import RELEASE
 from tensorrt_llm.bindings import configs
 
 _DECODER_FIELDS = (
@@ -51,6 +51,8 @@ class SamplingParams:
     guided_decoding: GuidedDecodingParams | None = None
     ignore_eos: bool = False
     detokenize: bool = True
+    if RELEASE.has_logprobs_mode:
+        logprobs_mode: str = "raw"
 
     def __post_init__(self):
         self.best_of = self.best_of or self.n
@@ -59,12 +61,12 @@ class SamplingParams:
         unset = self.temperature is None and self.top_p is None and self.top_k is None
         if self.best_of > 1 and not self.use_beam_search and (unset or self.top_k == 1 or self.temperature == 0):
             raise ValueError("Greedy decoding in the LLM API does not allow multiple returns.")
-        if IS_1_3 and max(self.logprobs or 0, self.prompt_logprobs or 0) > 100:
+        if not RELEASE.has_cpp_sampler and max(self.logprobs or 0, self.prompt_logprobs or 0) > 100:
             raise ValueError("logprobs must be less than or equal to 100")
 
     def _to_request(self, prompt, streaming):
         def is_on(count):
-            return count is not None if IS_1_3 else bool(count)
+            return count is not None if RELEASE.has_logprobs_mode else bool(count)
 
         return configs.Request(
             prompt,
@@ -84,5 +86,6 @@ class SamplingParams:
             end_id=-1 if self.ignore_eos else self.end_id,
             bad_words=[[token] for token in self.bad_token_ids or ()],
             stop_words=[[token] for token in self.stop_token_ids or ()],
+            py_logprobs_mode=getattr(self, "logprobs_mode", "raw"),
             guided_decoding_params=self.guided_decoding and self.guided_decoding._to_binding(),
         )

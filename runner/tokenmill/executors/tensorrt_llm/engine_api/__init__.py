@@ -2,10 +2,10 @@
 
 from tokenmill.executors.calls.executor import CallExecutor
 from tokenmill.executors.protocol import Blueprint, Executor, Setup
-from tokenmill.executors.tensorrt_llm.common.upstream import ENVIRONMENT
 from tokenmill.executors.tensorrt_llm.engine_api.engine_folder import read_engine_folder
 from tokenmill.executors.tensorrt_llm.engine_api.runtime import TensorrtRuntime
 from tokenmill.executors.tensorrt_llm.engine_api.settings import check_job, resolve_settings
+from tokenmill.executors.tensorrt_llm.installation import ENVIRONMENT
 
 
 def inspect(setup: Setup) -> Blueprint:

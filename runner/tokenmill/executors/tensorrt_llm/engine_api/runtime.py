@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from tokenmill.errors import InvalidJob
 from tokenmill.executors.calls.call import Call
 from tokenmill.executors.calls.runtime import Reply
 from tokenmill.executors.protocol import ExecutorStats, Setup
-from tokenmill.executors.tensorrt_llm.common.call import Sampler, end_id, sampler_arguments, stop_ids
-from tokenmill.executors.tensorrt_llm.common.metrics import IterationTotals, timings
-from tokenmill.executors.tensorrt_llm.common.options import needs_stream, values_out_of_range
-from tokenmill.executors.tensorrt_llm.common.upstream import import_upstream
 from tokenmill.executors.tensorrt_llm.engine_api.configs import executor_config
 from tokenmill.executors.tensorrt_llm.engine_api.engine_folder import BuiltEngine
-from tokenmill.executors.tensorrt_llm.engine_api.settings import Settings, no_engines_error
+from tokenmill.executors.tensorrt_llm.engine_api.settings import Settings, needs_stream
+from tokenmill.executors.tensorrt_llm.installation import import_upstream
+from tokenmill.executors.tensorrt_llm.metrics import IterationTotals, timings
+from tokenmill.executors.tensorrt_llm.samplers import Sampler, end_id, sampler_arguments, stop_ids, values_out_of_range
+from tokenmill.job.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +31,11 @@ class _Enqueued:
 
 class TensorrtRuntime:
     has_min_tokens = False  # its own holds back just one id
-    values_out_of_range = staticmethod(values_out_of_range)
 
     def __init__(self, setup: Setup, built: BuiltEngine, settings: Settings) -> None:
-        self._api = api = _import_bindings(setup, built)
+        if (release := import_upstream("tensorrt_llm").__version__) != built.release:
+            logger.warning("TensorRT-LLM %s built this engine, so %s may fail to load it", built.release, release)
+        self._api = api = import_upstream("tensorrt_llm.bindings.executor")
         self._tokens_per_block = built.tokens_per_block
         self._streams = needs_stream(setup)
         self._output_config = api.OutputConfig(
@@ -52,6 +52,9 @@ class TensorrtRuntime:
             executor_config=executor_config(api, setup, built, settings),
         )
         self.is_leader: bool = self._executor.can_enqueue_requests()
+
+    def values_out_of_range(self, sampling: Sampling) -> dict[str, str]:
+        return values_out_of_range(sampling, Sampler.CPP)
 
     def start(self, call: Call) -> None:
         request_id = self._executor.enqueue_request(self._request(call))
@@ -76,7 +79,7 @@ class TensorrtRuntime:
         self._executor.shutdown()
 
     def _request(self, call: Call) -> Any:
-        api, sampling, arguments = self._api, call.request.sampling, sampler_arguments(call, Sampler.CPP)
+        api, sampling, arguments = self._api, call.request.sampling, sampler_arguments(call)
         if sampling.beam_width > 1:
             arguments["num_return_sequences"] = sampling.num_samples
         guided = None
@@ -129,18 +132,3 @@ class TensorrtRuntime:
         request_id = self._request_ids.pop(call_id)
         del self._enqueued[request_id]
         return request_id
-
-
-def _import_bindings(setup: Setup, built: BuiltEngine) -> Any:
-    release = import_upstream("tensorrt_llm").__version__
-    api = import_upstream("tensorrt_llm.bindings.executor")
-    if not hasattr(api, "Executor"):
-        raise no_engines_error(release)
-    if release != built.release:
-        logger.warning("TensorRT-LLM %s built this engine, so %s may fail to load it", built.release, release)
-    counts_answers = any(map(setup.sampling.uses, ("presence_penalty", "frequency_penalty")))
-    if counts_answers and not hasattr(api.SamplingConfig, "prompt_ignore_length"):
-        raise InvalidJob(
-            f"sampling.presence_penalty and frequency_penalty need TensorRT-LLM 1.2: {release} counts the prompt too"
-        )
-    return api

@@ -8,10 +8,9 @@ from typing import Literal
 
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Limits, Setup
-from tokenmill.executors.tensorrt_llm.common.call import Sampler
-from tokenmill.executors.tensorrt_llm.common.options import needs_stream, unhonoured_options
-from tokenmill.executors.tensorrt_llm.common.upstream import find_installation
 from tokenmill.executors.tensorrt_llm.engine_api.engine_folder import BuiltEngine, Speculation
+from tokenmill.executors.tensorrt_llm.installation import find_installation
+from tokenmill.executors.tensorrt_llm.samplers import Sampler, unhonoured_options
 from tokenmill.executors.unsupported import refuse
 from tokenmill.job.engine import Eagle, Engine, Paths
 
@@ -55,6 +54,11 @@ def resolve_settings(setup: Setup, built: BuiltEngine) -> Settings:
     return Settings(_choose_mode(setup, built), prefix_reuse, chunked_prefill, limits)
 
 
+def needs_stream(setup: Setup) -> bool:
+    """Whether tokens must be seen as they come: by the user, or by `CallExecutor` for its stops and its clock."""
+    return setup.streaming or any(map(setup.sampling.uses, ("stop", "stop_sequences", "timeout_seconds")))
+
+
 def _choose_mode(setup: Setup, built: BuiltEngine) -> Literal["orchestrator", "leader"]:
     if setup.num_nodes > 1:
         if setup.engine.mode == "orchestrator":
@@ -66,23 +70,26 @@ def _choose_mode(setup: Setup, built: BuiltEngine) -> Literal["orchestrator", "l
 
 
 def check_job(setup: Setup, built: BuiltEngine) -> None:
-    installation = find_installation()
-    if installation and not installation.has_engines:
-        raise no_engines_error(installation.release)
+    check_has_engines()
     is_speculative = built.speculation not in (Speculation.NONE, Speculation.EXTERNAL_DRAFT)
-    evicts = setup.engine.scheduler_policy == "max_utilization"
-    reasons = unhonoured_options(setup.sampling, Sampler.CPP, is_speculative=is_speculative, evicts=evicts)
+    reasons = sampling_faults(setup, is_speculative=is_speculative)
     if setup.sampling.beam_width > built.max_beam_width:
         reasons["sampling.beam_width"] = f"the engine was built with --max_beam_width {built.max_beam_width}"
     refuse(setup, reasons | _contradictions(setup.engine, built))
     _check_speculation(setup, built)
 
 
-def no_engines_error(release: str) -> InvalidJob:
-    return InvalidJob(
-        f"TensorRT-LLM {release} cannot load engine folders: 1.3 removed them. Install the release that built the "
-        "engine, or set engine.model to the Hugging Face checkpoint, which runs on the trtllm backend"
-    )
+def sampling_faults(setup: Setup, *, is_speculative: bool) -> dict[str, str]:
+    evicts = setup.engine.scheduler_policy == "max_utilization"
+    return unhonoured_options(setup.sampling, Sampler.CPP, is_speculative=is_speculative, evicts=evicts)
+
+
+def check_has_engines() -> None:
+    if (installation := find_installation()) and not installation.has_engines:
+        raise InvalidJob(
+            f"TensorRT-LLM {installation.release} has no engines: 1.3.0rc15 is the last release with them. "
+            "Install one that has, or run the Hugging Face checkpoint itself, on the trtllm backend"
+        )
 
 
 def _contradictions(engine: Engine, built: BuiltEngine) -> dict[str, str]:

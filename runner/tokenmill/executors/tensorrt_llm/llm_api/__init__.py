@@ -1,8 +1,7 @@
 """The `trtllm` backend: Hugging Face checkpoints, through `tensorrt_llm.LLM`.
 
 Nothing is ever spawned. One GPU's worker stays in the engine's process, and a sharded engine starts under upstream's
-`trtllm-llmapi-launch`, which makes workers of all its processes and runs ours beside the first. One GPU could use that
-too, but some releases of it race for a port, which eight replicas starting at once would often lose.
+`trtllm-llmapi-launch`, which makes workers of all its processes and runs ours beside the first.
 """
 
 import os
@@ -12,16 +11,15 @@ from pathlib import Path
 
 from tokenmill.executors.calls.executor import CallExecutor
 from tokenmill.executors.protocol import Blueprint, Executor, Setup
-from tokenmill.executors.tensorrt_llm.common.upstream import ENVIRONMENT, find_installation
-from tokenmill.executors.tensorrt_llm.llm_api.arguments import check_job, choose_sampler, job_limits
+from tokenmill.executors.tensorrt_llm.installation import ENVIRONMENT
+from tokenmill.executors.tensorrt_llm.llm_api.arguments import check_job, job_limits
 from tokenmill.executors.tensorrt_llm.llm_api.runtime import LlmRuntime
 
 LAUNCH_SCRIPT = "trtllm-llmapi-launch"
 
 
 def inspect(setup: Setup) -> Blueprint:
-    installation = find_installation()
-    check_job(setup, choose_sampler(setup, has_cpp_sampler=installation is not None and installation.has_engines))
+    check_job(setup)
     limits = job_limits(setup)
     world_size = setup.engine.tensor_parallel * setup.engine.pipeline_parallel
     if world_size == 1:

@@ -9,13 +9,20 @@ from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.limits import checkpoint_limits
 from tokenmill.executors.protocol import Limits, Setup
-from tokenmill.executors.tensorrt_llm.common.call import Sampler
-from tokenmill.executors.tensorrt_llm.common.options import USE_BUILTIN, unhonoured_options
+from tokenmill.executors.tensorrt_llm.installation import find_installation
+from tokenmill.executors.tensorrt_llm.samplers import (
+    NEEDS_TORCH_SAMPLER,
+    USE_BUILTIN,
+    Sampler,
+    may_sample,
+    unhonoured_options,
+)
 from tokenmill.executors.unsupported import refuse
 
 DEFAULT_BATCH_SIZE = 2048
 DEFAULT_BATCH_TOKENS = 8192
 STREAM_INTERVAL = 16  # steps between replies, where the user is not watching
+HYBRID_KEYS = {"hybrid_override_pattern", "linear_key_head_dim"}  # in the configs of Nemotron-H and of Qwen3-Next's kin
 
 # Arguments that the placement, the limits or the meaning of an option rest on, and our setting for each.
 RESERVED_OPTIONS = {
@@ -36,26 +43,29 @@ RESERVED_OPTIONS = {
 }
 
 
-def choose_sampler(setup: Setup, *, has_cpp_sampler: bool) -> Sampler:
-    if not has_cpp_sampler:
+def choose_sampler(setup: Setup) -> Sampler:
+    """The C++ sampler only where a job needs it, as it takes gigabytes from the KV cache.
+
+    A machine without TensorRT-LLM, such as a login node, checks a job against the newest release.
+    """
+    installation, sampling = find_installation(), setup.sampling
+    if installation is None or not installation.has_cpp_sampler:
         return Sampler.TORCH
-    return Sampler.EARLY_TORCH if _is_speculative(setup) or setup.sampling.top_logprobs else Sampler.CPP
+    needs_cpp = may_sample(sampling) or sampling.uses("min_tokens")
+    return Sampler.CPP if needs_cpp and not _speculation(setup) else Sampler.EARLY_TORCH
 
 
-def check_job(setup: Setup, sampler: Sampler) -> None:
+def check_job(setup: Setup) -> None:
     engine, config = setup.engine, setup.model.config
     for option in engine.options.keys() & RESERVED_OPTIONS.keys():
         remedy = f"set {RESERVED_OPTIONS[option]} instead" if RESERVED_OPTIONS[option] else "tokenmill sets it"
         raise InvalidJob(f"engine.options.{option}: {remedy}")
-    evicts = "MAX_UTILIZATION" in str(llm_arguments(setup, sampler)["scheduler_config"])  # options may set it too
-    reasons = unhonoured_options(setup.sampling, sampler, is_speculative=_is_speculative(setup), evicts=evicts)
-    if sampler is not Sampler.TORCH:  # the C++ one raises when two rows' beams in a batch report log-probabilities
-        reasons["sampling.beam_width"] = f"it needs TensorRT-LLM 1.3 or an engine folder; {USE_BUILTIN}"
+    reasons = _sampling_faults(setup)
     if engine.device == "cpu":
         reasons["engine.device"] = f"TensorRT-LLM runs only on GPUs; {USE_BUILTIN}"
     if engine.dtype != (stored := config.get("dtype") or config.get("torch_dtype") or "type"):
         reasons["engine.dtype"] = f"it keeps the checkpoint's {stored}; {USE_BUILTIN}"
-    if not _is_fp8(setup.model):
+    if not is_fp8(setup.model):
         reasons["engine.quantization"] = f"it cannot quantise at load: name an FP8 checkpoint; {USE_BUILTIN}"
     if engine.tensor_parallel % engine.expert_parallel:
         reasons["engine.expert_parallel"] = f"it must divide tensor_parallel, which is {engine.tensor_parallel}"
@@ -68,11 +78,29 @@ def check_job(setup: Setup, sampler: Sampler) -> None:
         )
 
 
-def _is_speculative(setup: Setup) -> bool:
-    return setup.engine.options.get("speculative_config") is not None
+def _sampling_faults(setup: Setup) -> dict[str, str]:
+    sampler, speculation, installation = choose_sampler(setup), _speculation(setup), find_installation()
+    evicts = "MAX_UTILIZATION" in str(llm_arguments(setup, sampler)["scheduler_config"])  # options may set it too
+    reasons = unhonoured_options(setup.sampling, sampler, is_speculative=bool(speculation), evicts=evicts)
+    if sampler is not Sampler.TORCH:  # the C++ one raises when two rows' beams in a batch report log-probabilities
+        reasons["sampling.beam_width"] = f"build an engine, or {NEEDS_TORCH_SAMPLER}"
+    elif may_sample(setup.sampling) and (speculation or (installation and not installation.has_row_seeds)):
+        reason = "here a row's random numbers depend on its batch: remove the seed, or use engine.backend: builtin"
+        reasons["sampling.seed"] = reason
+    if speculation.get("advanced_sampling_mode", "full") != "full":
+        reason = "the advanced_sampling_mode of speculative_config may skip it: remove that"
+        reasons |= {"sampling.top_k": reason, "sampling.top_p": reason}
+    return reasons
 
 
-def _is_fp8(model: ModelFiles) -> bool:
+def _speculation(setup: Setup) -> dict[str, Any]:
+    config = setup.engine.options.get("speculative_config") or {}
+    if not isinstance(config, dict):
+        raise InvalidJob("engine.options.speculative_config should be a mapping, such as {decoding_type: MTP, ...}")
+    return config
+
+
+def is_fp8(model: ModelFiles) -> bool:
     modelopt = model.folder / "hf_quant_config.json"
     description = modelopt.read_text() if modelopt.is_file() else json.dumps(model.config.get("quantization_config"))
     return "fp8" in description.lower() or "float-quantized" in description
@@ -90,7 +118,7 @@ def llm_arguments(setup: Setup, sampler: Sampler) -> dict[str, Any]:
     """With `engine.options` on top. Sections are dicts here, so that an option changes only the keys that it names."""
     engine, sampling, limits = setup.engine, setup.sampling, job_limits(setup)
     cache = {
-        "enable_block_reuse": engine.prefix_reuse is not False and not sampling.prompt_logprobs,
+        "enable_block_reuse": _block_reuse(setup),
         "free_gpu_memory_fraction": engine.kv_fraction,
         "max_tokens": engine.kv_tokens,
         "dtype": engine.kv_dtype,
@@ -128,3 +156,11 @@ def llm_arguments(setup: Setup, sampler: Sampler) -> dict[str, Any]:
         is_section = isinstance(value, dict) and isinstance(arguments.get(name), dict)
         arguments[name] = arguments[name] | value if is_section else value
     return arguments
+
+
+def _block_reuse(setup: Setup) -> bool | None:
+    """None leaves it to the model's own default. Releases that have no such defaults fail to load a hybrid with it."""
+    if setup.engine.prefix_reuse is not None:
+        return setup.engine.prefix_reuse
+    is_hybrid = not HYBRID_KEYS.isdisjoint(setup.model.config.get("text_config") or setup.model.config)
+    return False if is_hybrid or setup.sampling.prompt_logprobs else None

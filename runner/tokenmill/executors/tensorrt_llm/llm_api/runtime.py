@@ -13,14 +13,21 @@ from tokenmill.executors.calls.call import Call
 from tokenmill.executors.calls.logprobs import logprob_columns
 from tokenmill.executors.calls.runtime import Reply
 from tokenmill.executors.protocol import ExecutorStats, Setup
-from tokenmill.executors.tensorrt_llm.common.call import Sampler, end_id, sampler_arguments, stop_ids
-from tokenmill.executors.tensorrt_llm.common.metrics import IterationTotals, timings
-from tokenmill.executors.tensorrt_llm.common.options import values_out_of_range
-from tokenmill.executors.tensorrt_llm.common.upstream import find_installation, import_upstream
-from tokenmill.executors.tensorrt_llm.llm_api.arguments import check_job, choose_sampler, llm_arguments
+from tokenmill.executors.tensorrt_llm.installation import import_upstream
+from tokenmill.executors.tensorrt_llm.llm_api.arguments import choose_sampler, llm_arguments
+from tokenmill.executors.tensorrt_llm.metrics import IterationTotals, timings
+from tokenmill.executors.tensorrt_llm.samplers import (
+    Sampler,
+    end_id,
+    is_tempered,
+    sampler_arguments,
+    stop_ids,
+    values_out_of_range,
+)
+from tokenmill.job.sampling import Sampling
 
-# A failed forward pass is a RequestError too, and only the words tell the two apart.
-ROWS_FAULT = re.compile("should not exceed|default_max_tokens|Token ID out of range|Guided decoding error")
+# A failed forward pass and a dead executor are a RequestError too, and only the words tell them from a bad request.
+ROWS_FAULT = re.compile("should not exceed|default_max_tokens|MaxNewTokens|Token ID out of range|Guided decoding error")
 STATS_SECONDS = 0.05
 
 
@@ -28,13 +35,13 @@ class LlmRuntime:
     """Every call streams: the statistics can fall silent, and then replies are the only sign of progress."""
 
     has_min_tokens = False  # its own holds back just one id, and in the PyTorch sampler for a step too long
-    values_out_of_range = staticmethod(values_out_of_range)
 
     def __init__(self, setup: Setup) -> None:
         self._api = import_upstream("tensorrt_llm.llmapi")
         self._setup = setup
-        self._sampler = choose_sampler(setup, has_cpp_sampler=_has_cpp_sampler())
-        check_job(setup, self._sampler)  # a candidate for 1.3 may have lost it, which its number did not tell
+        self._sampler = choose_sampler(setup)
+        # To the older samplers, asking for none of the likeliest tokens means asking for no log-probabilities at all.
+        self._num_top = max(setup.sampling.top_logprobs, 0 if self._sampler is Sampler.TORCH else 1)
         self._llm = self._load()
         self._replies: queue.SimpleQueue[Reply | BaseException] = queue.SimpleQueue()
         self._tasks: dict[int, Future[None]] = {}
@@ -44,6 +51,9 @@ class LlmRuntime:
         # TensorRT-LLM's threads deliver responses only to a loop that is running at that moment.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def values_out_of_range(self, sampling: Sampling) -> dict[str, str]:
+        return values_out_of_range(sampling, self._sampler)
 
     def start(self, call: Call) -> None:
         self._tasks[call.id] = self._schedule(self._follow(call))
@@ -102,21 +112,21 @@ class LlmRuntime:
         try:
             output = self._llm.generate_async(call.prompt, self._sampling_params(call), streaming=True)
         except (ValueError, self._api.RequestError) as error:
-            return self._replies.put(Reply(call.id, error=str(error), is_rows_fault=True))
+            return self._replies.put(_error_reply(call, error))
         num_seen = 0
         try:
             async for _ in output:
                 if output.finished:
-                    self._replies.put(_last_reply(call, output, num_seen))
+                    self._replies.put(_last_reply(call, output, num_seen, self._num_top))
                 elif call.request.sampling.beam_width > 1:
                     self._replies.put(Reply(call.id))
                     for completion in output.outputs:  # or these would stay with a rank that another beam takes
                         completion.logprobs.clear()
                 else:
-                    self._replies.put(Reply(call.id, _answers(call, output, num_seen)))
+                    self._replies.put(Reply(call.id, _answers(call, output, num_seen, self._num_top)))
                     num_seen = len(output.outputs[0].token_ids)
         except self._api.RequestError as error:
-            self._replies.put(Reply(call.id, error=str(error), is_rows_fault=bool(ROWS_FAULT.search(str(error)))))
+            self._replies.put(_error_reply(call, error))
         except asyncio.CancelledError:
             output.abort()
             raise
@@ -132,12 +142,13 @@ class LlmRuntime:
             await asyncio.sleep(STATS_SECONDS)
 
     def _sampling_params(self, call: Call) -> Any:
-        sampling, arguments = call.request.sampling, sampler_arguments(call, self._sampler)
+        sampling, arguments = call.request.sampling, sampler_arguments(call)
         if sampling.beam_width > 1:
             arguments |= {"use_beam_search": True, "best_of": sampling.beam_width, "n": sampling.num_samples}
         if sampling.logprobs or sampling.top_logprobs or sampling.beam_width > 1:
-            least = 0 if self._sampler is Sampler.TORCH else 1  # before 1.3, 0 means off
-            arguments["logprobs"] = max(sampling.top_logprobs, least)
+            arguments["logprobs"] = self._num_top
+            if self._sampler is Sampler.TORCH and sampling.tempered_logprobs and is_tempered(sampling):
+                arguments["logprobs_mode"] = "processed"
         if sampling.prompt_logprobs and not call.opening:
             arguments["prompt_logprobs"] = sampling.top_logprobs
         if constraint := call.guide:
@@ -154,12 +165,6 @@ class LlmRuntime:
         )
 
 
-def _has_cpp_sampler() -> bool:
-    installation = find_installation()
-    has_choice = hasattr(import_upstream("tensorrt_llm.llmapi.llm_args"), "SamplerType")
-    return installation is not None and installation.has_engines and has_choice
-
-
 async def _cancel_other_tasks() -> None:
     while tasks := asyncio.all_tasks() - {asyncio.current_task()}:  # again, as a timed wait can swallow a cancellation
         for task in tasks:
@@ -167,15 +172,20 @@ async def _cancel_other_tasks() -> None:
         await asyncio.wait(tasks, timeout=STATS_SECONDS)
 
 
-def _last_reply(call: Call, output: Any, num_seen: int) -> Reply:
+def _error_reply(call: Call, error: Exception) -> Reply:
+    is_rows_fault = isinstance(error, ValueError) or bool(ROWS_FAULT.search(str(error)))
+    return Reply(call.id, error=str(error), is_rows_fault=is_rows_fault)
+
+
+def _last_reply(call: Call, output: Any, num_seen: int, num_top: int) -> Reply:
     reasons = {completion.finish_reason for completion in output.outputs}
     if not reasons <= {"stop", "length"}:  # as when it shuts itself down
         return Reply(call.id, error=f"TensorRT-LLM broke the request off: {reasons}")
     reason: Literal["stop", "length"] = "length" if "length" in reasons else "stop"
-    return Reply(call.id, _answers(call, output, num_seen), reason, output.decoding_iter)
+    return Reply(call.id, _answers(call, output, num_seen, num_top), reason, output.decoding_iter)
 
 
-def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:
+def _answers(call: Call, output: Any, num_seen: int, num_top: int) -> list[dict[str, Any]]:
     """What is new after the first `num_seen` tokens."""
     request, sampling = call.request, call.request.sampling
     answers = []
@@ -184,7 +194,7 @@ def _answers(call: Call, output: Any, num_seen: int) -> list[dict[str, Any]]:
         answer = {"output_ids": ids, "num_reused_tokens": output.cached_tokens}
         answer |= timings(completion.request_perf_metrics)
         if sampling.logprobs or sampling.top_logprobs:
-            answer |= logprob_columns(ids, completion.logprobs[num_seen:], sampling.top_logprobs)
+            answer |= logprob_columns(ids, completion.logprobs[num_seen:], num_top)
         if sampling.beam_width > 1:
             answer["cumulative_logprob"] = completion.cumulative_logprob
         if sampling.prompt_logprobs and not (call.opening or num_seen):  # entry i scores token i + 1

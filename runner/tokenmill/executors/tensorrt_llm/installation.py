@@ -12,31 +12,50 @@ from tokenmill.errors import InvalidJob
 ENVIRONMENT = {
     "MPI4PY_LIBMPI": "libmpi.so.40",  # TensorRT-LLM is linked against Open MPI, so mpi4py must take that one too
     "TRTLLM_NO_USAGE_STATS": "1",  # from 1.3 it would report each run to NVIDIA
+    # Some releases would bind every replica to the cores beside the host's first GPU, whichever GPU it has.
+    "TLLM_NUMA_AWARE_WORKER_AFFINITY": "0",
 }
 
 
 @dataclass(frozen=True)
 class Installation:
+    """Its files say what it can do. Its number does not: the candidates for 1.3 differ more than some releases."""
+
     folder: Path
-    release: str
+
+    @property
+    def release(self) -> str:
+        return str(re.findall(r"__version__ = \"(.+)\"", (self.folder / "version.py").read_text())[0])
 
     @property
     def has_engines(self) -> bool:
-        """Release 1.3.0 removed engines and the C++ decoder, which most of its candidates still had."""
-        major, minor, patch, candidate = re.findall(r"(\d+)\.(\d+)\.(\d+)(\.?rc|\.?dev)?", self.release)[0]
-        return (int(major), int(minor), int(patch), not candidate) < (1, 3, 0, True)
+        return (self.folder / "_tensorrt_engine" / "__init__.py").is_file()
+
+    @property
+    def has_cpp_sampler(self) -> bool:
+        """It was removed once the PyTorch sampler had all its features."""
+        return self._samplers_define("class TRTLLMSampler")
+
+    @property
+    def has_row_seeds(self) -> bool:
+        """Without them, the PyTorch sampler draws a whole batch from the seed of its first row."""
+        return self._samplers_define("def take_row_seeds")
 
     @property
     def executor_worker(self) -> Path:
         return self.folder / "bin" / "executorWorker"
+
+    def _samplers_define(self, definition: str) -> bool:
+        parent = self.folder / "_torch" / "pyexecutor"
+        sources = (*parent.glob("sampler.py"), *parent.glob("sampler/*.py"))  # a module, which grew into a package
+        return any(definition.encode() in source.read_bytes() for source in sources)
 
 
 def find_installation() -> Installation | None:
     spec = importlib.util.find_spec("tensorrt_llm")
     if spec is None or spec.origin is None:  # no origin: a mere folder of that name
         return None
-    folder = Path(spec.origin).parent
-    return Installation(folder, re.findall(r"__version__ = \"(.+)\"", (folder / "version.py").read_text())[0])
+    return Installation(Path(spec.origin).parent)
 
 
 def import_upstream(module: str) -> Any:

@@ -1,1 +1,0 @@
-"""What the two TensorRT-LLM backends share, beyond `executors.calls`."""
