@@ -4,6 +4,7 @@ Each story has a cluster of its own. They spend their time waiting for Slurm, so
 """
 
 import os
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -107,6 +108,16 @@ def a_real_time_limit(scene):
         (scene.folder / f"fault-{number}").touch()  # no stall is left for it
     scene.assert_verified(restarts=1)
     assert "drained" in scene.log
+
+
+@story
+def a_launcher_that_never_exits_does_not_hold_the_allocation(scene):
+    (srun := scene.folder / "bin/srun").parent.mkdir()
+    srun.write_text(f'#!/bin/bash\n{shutil.which("srun")} "$@"\ntrap "" TERM\nexec sleep 1000\n')
+    srun.chmod(0o755)
+    scene.submit(stalls=0, path=f"{srun.parent}:{os.environ['PATH']}")
+    scene.assert_verified(restarts=0)
+    assert "the job is over, but srun has not exited" in scene.log
 
 
 @story

@@ -113,10 +113,14 @@ def _power_off(init):
                 process.kill()
 
 
-@pytest.fixture
-def hosts(tmp_path):
+def require_namespaces():
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
         unavailable("needs root, with the right to make namespaces")
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    require_namespaces()
     if not shutil.which("ip", path=_PATH):
         unavailable("needs ip (on Debian and Ubuntu, the package iproute2)")
     (folder := tmp_path / "hosts").mkdir()

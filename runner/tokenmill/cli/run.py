@@ -7,6 +7,7 @@ import typer
 
 from tokenmill.cli.arguments import JobFile, Overrides
 from tokenmill.cli.logs import log_to_stderr
+from tokenmill.cluster.resources import check_resources
 from tokenmill.errors import StoppedEarly
 
 
@@ -19,6 +20,7 @@ def run(
 ) -> None:
     """Run or resume a job. The same line works alone, under mpirun and under srun."""
     started_at = time.time()
+    check_resources()  # under such limits, even the imports may fail
     from tokenmill.cluster.mpi import under_launcher
     from tokenmill.job.load import load_job
     from tokenmill.launch.entry import run_launched_rank

@@ -16,6 +16,7 @@ import psutil
 
 from tokenmill.cluster.cores import release_binding
 from tokenmill.cluster.environment import ONE_HOST_SETTINGS, Command, clean_environment, scratch_settings
+from tokenmill.cluster.resources import check_resources
 from tokenmill.errors import InvalidJob
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ def _launchers(environment: Mapping[str, str]) -> Iterator[Path]:
 
 def rank_command(count: int, argv: Sequence[str], scratch: Path) -> Command:
     """Start `count` ranks on this host. One rank needs no launcher. The caller removes `scratch` afterwards."""
+    check_resources(count)
     launcher = find_mpi().launch_here(count) if count > 1 else []
     environment = clean_environment() | ONE_HOST_SETTINGS | scratch_settings(scratch)
     return Command([*launcher, *argv], environment)

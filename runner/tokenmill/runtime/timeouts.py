@@ -23,4 +23,4 @@ SUPERVISED_STOP = RANK_STOP + 5
 RANK_EXIT = 20
 """For a rank to leave MPI, once the outcome is known."""
 SUPERVISED_EXIT = 12.0
-"""After this the supervisor, which has the outcome, ends the ranks itself."""
+"""After this the supervisor or the batch script, which has the outcome, ends the ranks itself."""

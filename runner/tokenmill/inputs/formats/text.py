@@ -10,6 +10,10 @@ from tokenmill.inputs.formats import BATCH_BYTES
 Records = Iterator[tuple[dict[str, Any], int]]
 """Each record, with the length of its text."""
 
+MAX_BLANK_LINES = 2_000_000
+"""In a file of hardly anything else. A spreadsheet may save a million."""
+
+_BLANK = " \t\r\n\f\v,;"
 _BENCHMARK_SAMPLES = re.compile(r'\s*\{.*?"samples"\s*:\s*\[(?=\s*\{[^{}]*"input_ids")', re.DOTALL)
 _SPACE = re.compile(r"\s*")
 # NaN is how Python writes the null of a DataFrame.
@@ -76,9 +80,12 @@ def json_array(text: TextIO, max_chars: int) -> Records:
 
 
 def lines(text: TextIO, max_chars: int) -> Iterator[str]:
+    num_blank = 0
     for number, line in enumerate(iter(lambda: text.readline(max_chars + 1), ""), start=1):
         if len(line) > max_chars:
             raise ValueError(f"line {number} is longer than input.max_row_mb ({max_chars / 2**20:g} MiB)")
         if "\0" in line:
             raise ValueError(f"line {number} holds a null byte. Save the file as UTF-8 text")
+        if not line.lstrip(_BLANK) and (num_blank := num_blank + 1) > max(MAX_BLANK_LINES, 0.99 * number):
+            raise ValueError(f"{num_blank:,} of its first {number:,} lines are blank. Remove them")
         yield line

@@ -57,7 +57,7 @@ serve_step_requests() {
 
 # Start the ranks, and watch them until they end, freeze, or take too long to drain.
 run_step() {
-    local beat='' latest_beat
+    local beat='' latest_beat lingering=$((exit_seconds * 2))
     local patience=$((load_seconds * 2)) # in turns of the loop, not by the clock, which runs on in a suspended job
     rm -f "$status_file" "$stop_flag" "$heartbeat"
     # Each attempt writes the manifest. A tie counts as begun: some file systems keep only whole seconds.
@@ -74,7 +74,12 @@ run_step() {
             touch "$stop_flag"
             ((SECONDS > drain_began + drain_seconds * 3 / 4)) && say "the ranks did not stop in time" && break
         fi
-        ((patience-- == 0)) && say "rank 0 is frozen" && break
+        # A launcher can wait for ever for a host that was cut off, although the other ranks have finished the job.
+        if [[ -s $status_file ]]; then
+            ((lingering-- == 0)) && say "the job is over, but srun has not exited" && break
+        else
+            ((patience-- == 0)) && say "rank 0 is frozen" && break
+        fi
         sleep 0.5
     done
     kill $step 2>/dev/null
@@ -96,9 +101,9 @@ go_on_later() {
     leave 75
 }
 
-# Slurm kills whatever outlives this script, so ranks that are still committing get their time.
+# Slurm kills whatever outlives this script, so when it ends the job, ranks that are still committing get their time.
 leave() {
-    while [[ -n $step ]] && kill -0 "$step" 2>/dev/null; do sleep 0.2; done
+    while [[ -n $terminated && -n $step ]] && kill -0 "$step" 2>/dev/null; do sleep 0.2; done
     exit "$1"
 }
 
