@@ -60,7 +60,7 @@ def test_status_follows_a_job_from_the_queue_to_its_end(tmp_path, monkeypatch):
     out.parts()[0].unlink()
     (out.slurm / "job_id").unlink()
     status = json.loads(tokenmill("status", tmp_path, "--json"))
-    assert (status.state, status.rows, status.total_rows) == ("incomplete", 6, 10)
+    assert (status["state"], status["rows"], status["total_rows"]) == ("incomplete", 6, 10)
 
 
 def test_text_from_the_data_stays_text(tmp_path):
