@@ -88,7 +88,7 @@ def test_the_manual_on_a_job_with_an_error_row_and_a_truncated_one(tmp_path, mon
 
 def test_a_chat_template_prints_the_same_time_in_every_attempt(tmp_path, tiny_model):
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    (model / "chat_template.jinja").write_text("{{ strftime_now('%c %f') }}")
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%c %f') }} {{ messages[0].content }}")
     rows = pa.table({"messages": [[{"role": "user", "content": "ba"}]] * 2})
     job = write_job(tmp_path, rows, engine={"model": model, "backend": ECHO}, output={"include_prompt": True})
 
