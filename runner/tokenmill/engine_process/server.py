@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 
+from tokenmill.engine_process.answer_scorer import AnswerScorer
 from tokenmill.engine_process.channel import (
     SETUP_VARIABLE,
     Broken,
@@ -38,7 +39,7 @@ _IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its wo
 
 def serve(executor: Executor, channel: Channel, inbox: Inbox[Frame], sampling: Sampling) -> None:
     """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
-    checker = CompletionChecker(sampling)
+    checker, scorer = CompletionChecker(sampling), AnswerScorer()
     in_flight = checker.in_flight
     num_applied, sent_at = 0, 0.0
     while True:
@@ -46,14 +47,17 @@ def serve(executor: Executor, channel: Channel, inbox: Inbox[Frame], sampling: S
             if isinstance(message, Closed):
                 return
             if isinstance(message, Cancel):
-                executor.cancel(message.rows)
-                in_flight.difference_update(message.rows)
+                rows = scorer.cancel(message.rows)
+                executor.cancel(rows)
+                in_flight.difference_update(rows)
             elif requests is not None:
+                requests = scorer.split(requests)
                 executor.submit(requests)
                 in_flight.update(requests["row"].to_numpy().tolist())
             num_applied += 1
         completions = executor.poll(_POLL_SECONDS if in_flight else 0)
         checker.check(completions)
+        completions = scorer.join(completions)
         if len(completions) or not in_flight or time.monotonic() - sent_at >= _POLL_SECONDS:
             channel.send(Poll(stats=executor.stats(), num_applied=num_applied), completions or None)
             sent_at = time.monotonic()

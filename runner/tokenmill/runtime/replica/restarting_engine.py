@@ -42,7 +42,7 @@ class RestartingEngine:
         """None while the engine is starting."""
         self.verdict: TokenmillError | None = None
         """Why the engine is past saving."""
-        self.generated_tokens = 0
+        self.generated_tokens = self.prefill_tokens = 0
         self._bisector = CrashBisector()
         self._requests: list[pa.RecordBatch] = []
         self._answers: list[pa.RecordBatch] = []
@@ -122,7 +122,9 @@ class RestartingEngine:
             self._stats_when_ready = self._stats = stats
             self._recorder.engine_ready()
         if self.limits and stats is not self._stats:
-            self.generated_tokens += stats.generated_tokens - self._stats.generated_tokens
+            new = _since(self._stats, stats)
+            self.generated_tokens += new.generated_tokens
+            self.prefill_tokens += int(new.counters.get("prefill_tokens", 0))
             self._stats = stats
             self._recorder.observe(_since(self._stats_when_ready, stats))
 
@@ -205,7 +207,7 @@ class RestartingEngine:
     def _drop_finished_requests(self) -> None:
         if not self._bisector.num_waiting and sum(map(len, self._requests)) > 2 * len(self._bisector.in_flight):
             kept = self._requests_for(list(self._bisector.in_flight))
-            self._requests = pa.Table.from_batches(kept, REQUESTS).combine_chunks().to_batches()
+            self._requests = pa.Table.from_batches(kept, self._requests[0].schema).combine_chunks().to_batches()
 
 
 def _rows(batch: pa.RecordBatch) -> list[int]:
@@ -214,7 +216,7 @@ def _rows(batch: pa.RecordBatch) -> list[int]:
 
 
 def _since(before: ExecutorStats, now: ExecutorStats) -> ExecutorStats:
-    """Without the work of the warm-up."""
+    """The work between two snapshots."""
     return dataclasses.replace(
         now,
         steps=now.steps - before.steps,
