@@ -18,9 +18,10 @@ from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import ExecutorStats, Limits
 from tokenmill.inputs.columns import json_field
 from tokenmill.inputs.layout import lay_out
-from tokenmill.job.load import load_job
+from tokenmill.job.io import ResultSettings
+from tokenmill.job.load import load_row_settings
 from tokenmill.job.sampling import Sampling
-from tokenmill.job.spec import Job
+from tokenmill.job.spec import RowSettings
 from tokenmill.rows.finish import Finisher
 from tokenmill.rows.prepare import Preparer
 from tokenmill.runtime.resolve import resolve_engine
@@ -35,13 +36,12 @@ _POLL_SECONDS = 1.0
 class OpenExecutor:
     """A loaded engine, in a process of its own. Use it from one thread. If the engine dies, `JobFailed` is raised."""
 
-    def __init__(self, job: Job, log: Path | None) -> None:
+    def __init__(self, job: RowSettings, log: Path | None) -> None:
         resolved = resolve_engine(job.engine, job.sampling, streaming=True)
         self._setup = setup = resolved.setup
         self._tokenizer = load_tokenizer(setup.model) if setup.model.tokenizer_folder else None
-        output = job.output.model_copy(update={"columns": (), "text": self._tokenizer is not None})
-        self._job = job.model_copy(update={"output": output})
-        # To `data`, a submission is a chunk of an input whose prompts, and options that vary, are columns of JSON.
+        self._job = job.model_copy(update={"output": ResultSettings(columns=(), text=self._tokenizer is not None)})
+        # A submission is a chunk of rows whose prompts, and options that vary, are columns of JSON.
         self._prompt_column = "prompt" if self._tokenizer else "input_ids"
         self._columns = pa.schema(map(json_field, (self._prompt_column, *job.sampling.columns)))
         self._layout = lay_out(self._columns, set(), self._job)
@@ -85,7 +85,7 @@ class OpenExecutor:
         self._in_flight |= dict.fromkeys(rows, sampling)
         if len(prepared.requests):
             self._engine.submit(prepared.requests)
-        self._digest(prepared.errors)
+        self._absorb(prepared.errors)
         return rows
 
     def stream(self) -> Iterator[Tokens | Result]:
@@ -94,14 +94,14 @@ class OpenExecutor:
             if self._events:
                 yield self._events.popleft()
             else:
-                self._digest(self._engine.poll(_POLL_SECONDS))
+                self._absorb(self._engine.poll(_POLL_SECONDS))
 
     def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
         """Submit, and wait. The results are in the prompts' order. Other rows' events stay for `stream`."""
         rows = set(self.submit(prompts, **options))
         try:
             while not rows.isdisjoint(self._in_flight):
-                self._digest(self._engine.poll(_POLL_SECONDS), unstreamed=rows)
+                self._absorb(self._engine.poll(_POLL_SECONDS), unstreamed=rows)
         except KeyboardInterrupt:
             self.cancel(rows)
             raise
@@ -135,7 +135,7 @@ class OpenExecutor:
                 ": ".join(map(str, (*mistake["loc"], mistake["msg"].removeprefix("Value error, "))))
             ) from None
 
-    def _digest(self, completions: pa.RecordBatch, unstreamed: Container[int] = ()) -> None:
+    def _absorb(self, completions: pa.RecordBatch, unstreamed: Container[int] = ()) -> None:
         partial = completions.filter(completions["finish_reason"].is_null()).select(["row", "sample", "output_ids"])
         for row, sample, ids in zip(*partial.to_pydict().values(), strict=True):
             if row not in unstreamed and self._in_flight[row].beam_width == 1:  # beams change until they end
@@ -176,12 +176,10 @@ def open_executor(
     """
     varying = [varying] if isinstance(varying, str) else varying
     settings = {
-        "input": {"path": os.devnull},
-        "output": {"path": os.devnull},
         "engine": engine if isinstance(engine, Mapping) else {"model": os.fspath(engine)},
         "sampling": {**(sampling or {}), "columns": {option: option for option in ("max_tokens", *varying)}},
     }
-    return OpenExecutor(load_job(settings), None if log is None else Path(log))
+    return OpenExecutor(load_row_settings(settings), None if log is None else Path(log))
 
 
 def _as_plain(value: Any) -> Any:

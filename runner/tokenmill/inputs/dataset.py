@@ -24,8 +24,8 @@ from tokenmill.inputs.formats.shapes import WHOLE_NUMBER
 from tokenmill.inputs.formats.tables import NAMES_HINT
 from tokenmill.inputs.layout import Layout, lay_out
 from tokenmill.inputs.stamps import Stamp
+from tokenmill.inputs.template import variable_name
 from tokenmill.job.spec import Job
-from tokenmill.rows.template import variable_name
 
 MIN_SCANNED_ROWS = 100_000
 """With `input.limit`, text files are scanned for their columns only this far, or to the limit."""

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.columns import find_field, holds_json, split_path
+from tokenmill.inputs.template import Template, variable_name
 from tokenmill.job.diagnostics import did_you_mean
-from tokenmill.job.spec import Job
-from tokenmill.rows.template import Template, variable_name
+from tokenmill.job.spec import RowSettings
 
 PromptKind = Literal["ids", "text", "chat", "json", "template"]
 
@@ -62,7 +62,7 @@ class Layout:
         return self.kind == "json" and _last_key(self.prompt_column) in LIST_NAMES
 
 
-def lay_out(schema: pa.Schema, partition_keys: set[str], job: Job) -> Layout:
+def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> Layout:
     fields = {field.name: field for field in schema}
 
     def require(name: str, setting: str) -> str:

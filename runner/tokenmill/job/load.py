@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
@@ -13,10 +13,11 @@ from tokenmill.errors import InvalidJob
 from tokenmill.job.diagnostics import describe_mistakes, locate
 from tokenmill.job.document import Document, Key, Origin, parse, read_file, to_yaml, typed
 from tokenmill.job.io import is_url
-from tokenmill.job.spec import SECTIONS, Job
+from tokenmill.job.spec import SECTIONS, Job, RowSettings
 
 MAX_EXTENDED_FILES = 100
 
+_Settings = TypeVar("_Settings", bound=RowSettings)
 _HUB_IDS_OR_FOLDERS: set[Key] = {("engine", "model"), ("engine", "tokenizer")}
 _REPLACED_WHOLE: set[Key] = {("sampling", "json_schema")}
 _TEXTS: set[Key] = {("sampling", "stop"), ("input", "template")}
@@ -27,6 +28,22 @@ _VARIABLE = re.compile(r"^\$|/\$(\w+|\{\w+\})(?=/|$)")
 
 def load_job(source: Path | str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
     """Relative paths in a mapping or an override start from the working directory."""
+    return _validate(_merged(source, overrides), Job)
+
+
+def load_row_settings(settings: Mapping[str, Any]) -> RowSettings:
+    return _validate(_merged(settings, ()), RowSettings)
+
+
+def dump_job(job: Job) -> str:
+    """YAML that loads back to an equal job, from any folder."""
+    values = job.model_dump(mode="json")
+    if "max_tokens" not in job.sampling.model_fields_set:
+        del values["sampling"]["max_tokens"]  # said outright, it would overrule a benchmark file's own lengths
+    return to_yaml(values)
+
+
+def _merged(source: Path | str | Mapping[str, Any], overrides: Sequence[str]) -> Document:
     if isinstance(source, Mapping):
         top = Document(_copy(source), {(): Origin("the job", Path.cwd())})
     else:
@@ -37,15 +54,7 @@ def load_job(source: Path | str | Mapping[str, Any], overrides: Sequence[str] = 
         _resolve_paths(layer)
         _merge(job.values, layer.values, ())
         job.origins |= {key: origin for key, origin in layer.origins.items() if key}
-    return _validate(job)
-
-
-def dump_job(job: Job) -> str:
-    """YAML that loads back to an equal job, from any folder."""
-    values = job.model_dump(mode="json")
-    if "max_tokens" not in job.sampling.model_fields_set:
-        del values["sampling"]["max_tokens"]  # said outright, it would overrule a benchmark file's own lengths
-    return to_yaml(values)
+    return job
 
 
 def _copy(value: Any) -> Any:
@@ -164,14 +173,14 @@ def _merge(base: dict[str, Any], layer: dict[str, Any], key: Key) -> None:
             base[name] = value
 
 
-def _validate(job: Document) -> Job:
+def _validate(job: Document, model: type[_Settings]) -> _Settings:
     for section, name in (_settings_of_type(int) | _settings_of_type(float)) - _settings_of_type(bool):
         if isinstance(settings := job.values.get(section), dict) and isinstance(settings.get(name), bool):
             settings[name] = str(settings[name]).lower()  # pydantic would take `top_logprobs: true` for 1
     values = {name: {} for name in SECTIONS if Job.model_fields[name].is_required()} | job.values
     while True:
         try:
-            return Job.model_validate(values)
+            return model.model_validate(values)
         except ValidationError as error:
             mistakes = error.errors()
         # `choices: [1, 2.0, true]` and `revision: 0123` mean the text as it was typed.

@@ -5,20 +5,27 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from tokenmill.job.engine import Engine
-from tokenmill.job.io import Input, Output
+from tokenmill.job.io import Input, Output, PromptSettings, ResultSettings
 from tokenmill.job.sampling import Sampling
 from tokenmill.job.section import Effect, Section
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.tune import Tune
 
 
-class Job(Section):
+class RowSettings(Section):
+    """The part of a job that turns a row into its results. It names no input file and no output folder."""
+
+    input: PromptSettings = PromptSettings()
+    output: ResultSettings = ResultSettings()
+    engine: Engine
+    sampling: Sampling = Sampling()
+
+
+class Job(RowSettings):
     """A validated job, with every path absolute."""
 
     input: Input
     output: Output
-    engine: Engine
-    sampling: Sampling = Sampling()
     slurm: Annotated[Slurm, Effect.NONE] = Slurm()
     tune: Annotated[Tune, Effect.NONE] = Tune()
     replicas: Annotated[Literal["auto"] | PositiveInt, Effect.NONE] = "auto"

@@ -1,12 +1,11 @@
 """Writes stats.json and report.html, at the end of an attempt or on request."""
 
 import json
-import uuid
-from pathlib import Path
 
 from tokenmill.report.page import render_report
 from tokenmill.stats.compile import compile_stats
 from tokenmill.stats.schema import Stats
+from tokenmill.store.atomic import write_atomically
 from tokenmill.store.attempt import Attempt
 from tokenmill.store.claim import live_owner
 from tokenmill.store.folder import OutputFolder
@@ -29,22 +28,15 @@ def report_now(out: OutputFolder) -> Stats:
     """Of a job in any state. A running one gets no stats.json, which would be untrue at its next commit."""
     manifest = read_manifest(out)
     stats = compile_stats(out, manifest, manifest.scan(out.parts(), check_bytes=0))
-    _replace(out.report, render_report(out, manifest, stats))
-    if not live_owner(out):
-        _replace(out.stats, _as_json(stats))
+    page, is_running = render_report(out, manifest, stats), live_owner(out)
+    try:
+        write_atomically(out.report, page)
+        if not is_running:
+            write_atomically(out.stats, _as_json(stats))
+    except OSError as error:
+        raise explain_write_error(error, out.path) from error
     return stats
 
 
 def _as_json(stats: Stats) -> str:
     return json.dumps(stats, indent=2) + "\n"
-
-
-def _replace(target: Path, text: str) -> None:
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(target)
-    except OSError as error:
-        raise explain_write_error(error, target) from error
-    finally:
-        draft.unlink(missing_ok=True)

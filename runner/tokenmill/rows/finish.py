@@ -28,7 +28,7 @@ from tokenmill.inputs.arrays import (
 )
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.sampling import Sampling
-from tokenmill.job.spec import Job
+from tokenmill.job.spec import RowSettings
 from tokenmill.rows.pending import PendingRows
 from tokenmill.rows.prepare import Prepared
 
@@ -38,7 +38,7 @@ _PER_TOKEN_COLUMNS = ("logprobs", "top_ids", "top_logprobs")
 _STOP_OPTIONS = frozenset({"stop", "stop_ids", "stop_sequences", "ignore_eos", "keep_stop", "beam_width"})
 
 
-def result_schema(job: Job, layout: Layout) -> pa.Schema:
+def result_schema(job: RowSettings, layout: Layout) -> pa.Schema:
     has_text = layout.is_text if job.output.text is None else job.output.text
     logprobs = logprob_fields(job.sampling)
     fields = {
@@ -72,7 +72,7 @@ class Finished:
 
 
 class Finisher:
-    def __init__(self, job: Job, layout: Layout, model: ModelFiles) -> None:
+    def __init__(self, job: RowSettings, layout: Layout, model: ModelFiles) -> None:
         self.schema = result_schema(job, layout)
         self._job, self._layout, self._model = job, layout, model
         self._has_text = "output_text" in self.schema.names

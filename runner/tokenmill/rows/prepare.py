@@ -1,6 +1,7 @@
 """Turns a chunk of input rows into requests. A bad row becomes an error here, and never reaches an engine."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from tokenmill.executors.batches import REQUESTS, completion_schema, error_compl
 from tokenmill.executors.protocol import Limits
 from tokenmill.inputs.arrays import Flags, Ints, Ragged, offsets_of, ranges
 from tokenmill.inputs.layout import Layout
-from tokenmill.job.spec import Job
+from tokenmill.job.spec import RowSettings
 from tokenmill.rows.options import OptionReader
 from tokenmill.rows.prompts import Problems, PromptReader
 
@@ -29,7 +30,7 @@ class Prepared:
     """For each row of the chunk: `prompt` as it runs (null on a bad row), `options`, `num_samples` and `truncated`."""
 
 
-def check_model_fits(job: Job, layout: Layout, model: ModelFiles) -> None:
+def check_model_fits(job: RowSettings, layout: Layout, model: ModelFiles) -> None:
     """Refuse now what would fail every row."""
     if not (layout.is_text or job.output.text or job.sampling.uses("stop")):
         return
@@ -49,10 +50,13 @@ def check_model_fits(job: Job, layout: Layout, model: ModelFiles) -> None:
 
 
 class Preparer:
-    def __init__(self, job: Job, layout: Layout, model: ModelFiles, limits: Limits) -> None:
+    def __init__(
+        self, job: RowSettings, layout: Layout, model: ModelFiles, limits: Limits, now: datetime | None = None
+    ) -> None:
+        """Some chat templates print the date, so all attempts of a job give the same `now`."""
         check_model_fits(job, layout, model)
         self._job, self._limits = job, limits
-        self._prompts = PromptReader(job, layout, model, limits.max_prompt_tokens)
+        self._prompts = PromptReader(job, layout, model, limits.max_prompt_tokens, now or datetime.now())
         self._options = OptionReader(job.sampling, layout)
         self._bos_id = load_tokenizer(model).bos_id if layout.is_text else None
         self._error_schema = completion_schema(job.sampling)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,10 @@ from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import ErrorCode
 from tokenmill.inputs.arrays import Ragged, split_by_size, to_flags, value_bytes
 from tokenmill.inputs.layout import Layout
-from tokenmill.job.spec import Job
+from tokenmill.inputs.template import Template
+from tokenmill.job.spec import RowSettings
 from tokenmill.rows.cells import BadRow, cell_values, chat_option, checked_ids, parse_list
 from tokenmill.rows.padding import unpad
-from tokenmill.rows.template import Template
-from tokenmill.store.folder import OutputFolder
-from tokenmill.store.manifest import find_manifest
 
 Problems = dict[int, tuple[ErrorCode, str]]
 """The error code and message of each bad row, by its index in the chunk."""
@@ -37,22 +34,16 @@ class Prompts:
 
 
 class PromptReader:
-    def __init__(self, job: Job, layout: Layout, model: ModelFiles, max_prompt_tokens: int) -> None:
+    def __init__(
+        self, job: RowSettings, layout: Layout, model: ModelFiles, max_prompt_tokens: int, now: datetime
+    ) -> None:
         self._job, self._layout = job, layout
         self._max_bytes = int(job.input.max_row_mb * 2**20)
         self._enough_tokens = max_prompt_tokens + _MARGIN_TOKENS
         self._template = None if job.input.template is None else Template(job.input.template)
         self._tokenizer = load_tokenizer(model) if layout.is_text else None
-
-    @cached_property
-    def _chat_variables(self) -> dict[str, Any]:
-        """Some chat templates print the date, which must not differ between the attempts of a job."""
-        manifest = find_manifest(OutputFolder(self._job.output.path))
-        now = manifest.began_at if manifest else datetime.now()
-        fixed = {
-            name: value for name, value in self._job.input.chat_options.items() if name not in self._layout.chat_columns
-        }
-        return {"strftime_now": now.strftime, **fixed}
+        fixed = {name: value for name, value in job.input.chat_options.items() if name not in layout.chat_columns}
+        self._chat_variables = {"strftime_now": now.strftime, **fixed}
 
     def read(self, chunk: pa.Table) -> Prompts:
         return self._read_objects(chunk) if self._layout.is_text else self._read_ids(chunk)

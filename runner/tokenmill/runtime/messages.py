@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import astuple, dataclass, field, replace
+from datetime import datetime
 from operator import add
 from typing import Literal
 
@@ -32,6 +33,8 @@ class Assignment:
     place: Place
     staging: Staging
     warmup: Warmup | None
+    began_at: datetime
+    """When the job's first attempt began."""
     sent_at: float = field(default_factory=time.time)
 
     def received(self) -> "Assignment":
@@ -57,7 +60,7 @@ class NoMoreRows:
 
 @dataclass(frozen=True)
 class Stop:
-    """Commit what has finished, and say farewell."""
+    """Commit what has finished, and answer with `Stopped`."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class Ping:
 
 @dataclass(frozen=True)
 class Pong:
-    """It is."""
+    """The coordinator's answer to `Ping`."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ class Exit:
     exit_status: int
     """For every rank, as launchers differ in whose they report."""
     is_orderly: bool
-    """Every rank has said farewell, and so will come to MPI_Finalize."""
+    """Every rank has sent `Stopped`, and so will come to MPI_Finalize."""
 
 
 ToReplica = Assignment | Chunk | NoMoreRows | Stop

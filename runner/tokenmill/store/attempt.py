@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from tokenmill.job.document import to_yaml
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
+from tokenmill.store.atomic import sync_folder
 from tokenmill.store.bounds import BoundsChange
 from tokenmill.store.changes import changed_settings, check_output
 from tokenmill.store.claim import OWNER_FILE, Claim
@@ -29,7 +30,7 @@ from tokenmill.store.redact import redact, redact_job
 from tokenmill.store.redo import drop_rows, rows_to_redo
 from tokenmill.store.rows import RowSet
 from tokenmill.store.scan import PartScan
-from tokenmill.store.staging import Staging, fence, sync_folder
+from tokenmill.store.staging import Staging, fence
 from tokenmill.store.watch import FileWatch
 
 log = logging.getLogger(__name__)

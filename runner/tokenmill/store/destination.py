@@ -14,6 +14,7 @@ from pyarrow import fs
 
 from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.inputs.remote import connect
+from tokenmill.store.atomic import publish
 from tokenmill.store.redact import redact
 from tokenmill.store.staging import explain_write_error
 
@@ -53,11 +54,9 @@ class Destination:
                 draft = Path(folder, "draft")
                 with draft.open("wb") as sink:
                     yield sink
-                    sink.flush()
-                    os.fsync(sink.fileno())
-                if self.local:
-                    draft.replace(self.local)
-                else:
+                    if self.local:
+                        publish(sink, self.local)
+                if not self.local:
                     with self._explaining_failure():
                         self._upload(draft)
         except OSError as error:

@@ -13,9 +13,10 @@ import pyarrow.parquet as pq
 from pydantic import AliasChoices, BaseModel, Field
 
 from tokenmill.executors.protocol import Limits
+from tokenmill.store.atomic import publish
 from tokenmill.store.counts import ResultCounts, RunMetrics
 from tokenmill.store.rows import Rows, rows_in
-from tokenmill.store.staging import Staging, sync_folder
+from tokenmill.store.staging import Staging
 from tokenmill.store.stale import retry_if_stale
 
 ROW_GROUP_BYTES = 16 << 20
@@ -163,11 +164,8 @@ class Draft:
         self._file.seek(position)
         self._file.write(checksum)
         self._file.flush()
-        os.fsync(self._file.fileno())
-        self._file.close()
         stamp_part(self._path, footer.stamp)
-        self._path.replace(self.target)
-        sync_folder(self.target.parent)
+        publish(self._file, self.target)
 
     def discard(self) -> None:
         for step in (self._parquet.close, self._file.close, self._path.unlink):

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenmill.errors import JobFailed
+from tokenmill.store.atomic import write_atomically
 from tokenmill.store.folder import OutputFolder
 
 STAGING = "staging"
@@ -50,16 +51,8 @@ class Staging:
 
     def write(self, target: Path, text: str, *, durable: bool = True) -> None:
         """Create or replace a small file, whole or not at all."""
-        staged = self.folder / target.name
         with self.explaining_failure():
-            with staged.open("w", encoding="utf-8") as file:
-                file.write(text)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            staged.replace(target)
-            if durable:
-                sync_folder(target.parent)
+            write_atomically(target, text, self.folder / target.name, durable=durable)
 
     def remove(self, target: Path, keep_as: Path | None = None) -> None:
         staged = self.folder / target.name
@@ -106,15 +99,3 @@ def fence(staging_folder: Path) -> None:
     # NFS keeps a deleted file under such a name for as long as a process on this host holds it open.
     if any(not name.startswith(".nfs") for _, _, names in os.walk(condemned) for name in names):
         raise JobFailed(f"cannot delete {condemned}, so its owner might still commit rows. Check its permissions")
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the renames in a folder outlive a crash of the machine."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems have nothing to sync for a folder
-            raise
-    finally:
-        os.close(descriptor)

@@ -104,7 +104,10 @@ class Coordinator:
         shared = (self._job, checked.resolved.setup, checked.resolved.blueprint, checked.dataset.layout)
         for rank, place in enumerate(checked.resolved.placement.places):
             if place:
-                self.rank_table.assign(rank, Assignment(*shared, place, attempt.staging(rank), self._options.warmup))
+                assignment = Assignment(
+                    *shared, place, attempt.staging(rank), self._options.warmup, attempt.manifest.began_at
+                )
+                self.rank_table.assign(rank, assignment)
 
     def _run_rounds(self, attempt: Attempt, dataset: Dataset) -> None:
         """One, unless a replica is lost. The parts are the only record of what is done, so its rows need no other."""

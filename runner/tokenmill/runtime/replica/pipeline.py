@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from typing import Protocol
 
 import pyarrow as pa
 
 from tokenmill.executors.protocol import Limits
 from tokenmill.inputs.layout import Layout
-from tokenmill.job.spec import Job
+from tokenmill.job.spec import RowSettings
 from tokenmill.rows.finish import Finished, Finisher
 from tokenmill.rows.prepare import Prepared, Preparer
 from tokenmill.runtime.messages import Assignment
@@ -45,11 +46,11 @@ class Pipeline(Protocol):
 class PromptPipeline:
     """Each row is one request."""
 
-    def __init__(self, job: Job, layout: Layout, assignment: Assignment, engine: RestartingEngine) -> None:
-        self._job, self._layout, self._model, self._engine = job, layout, assignment.setup.model, engine
-        self._limits = assignment.blueprint.limits
-        self._preparer = Preparer(job, layout, self._model, self._limits)
-        self._finisher = Finisher(job, layout, self._model)
+    def __init__(self, job: RowSettings, layout: Layout, assignment: Assignment, engine: RestartingEngine) -> None:
+        self._engine, self._limits = engine, assignment.blueprint.limits
+        self._make_preparer = partial(Preparer, job, layout, assignment.setup.model, now=assignment.began_at)
+        self._preparer = self._make_preparer(self._limits)
+        self._finisher = Finisher(job, layout, assignment.setup.model)
         self.schema = self._finisher.schema
         self._prepared: list[Prepared] = []
         """Chunks that wait for the engine to state its real limits."""
@@ -98,7 +99,7 @@ class PromptPipeline:
         self._limits = Limits(*map(min, dataclasses.astuple(before), dataclasses.astuple(loaded)))
         if _bounds_on_a_request(self._limits) == _bounds_on_a_request(before):
             return []
-        self._preparer = Preparer(self._job, self._layout, self._model, self._limits)
+        self._preparer = self._make_preparer(self._limits)
         self._prepared = [self._preparer.prepare(prepared.chunk) for prepared in self._prepared]
         let_go = self._engine.forget_all()
         self._finisher.forget(let_go)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tokenmill.engine_process.inbox import Inbox
 from tokenmill.rows.prepare import Prepared
+from tokenmill.runtime import timeouts
 from tokenmill.runtime.dispatch import Demand
 from tokenmill.runtime.messages import (
     Assignment,
@@ -32,32 +33,31 @@ from tokenmill.store.fingerprint import model_files
 from tokenmill.store.writer import PartWriter
 
 MAX_HELD_BYTES = 192 << 20
-CLOSE_SECONDS = 5.0
 _TICK_SECONDS = 0.1
 _REPORT_SECONDS = 1.0
 ASK_AGAIN_SECONDS = 0.2
 
 
-def serve(inbox: Inbox[ToReplica], tell: Callable[[ToCoordinator], None]) -> None:
-    """The life of a rank's worker thread. A rank that stands aside gets no assignment, and only waits."""
+def serve(inbox: Inbox[ToReplica], send: Callable[[ToCoordinator], None]) -> None:
+    """A rank's replica thread. A rank that runs no replica gets no assignment, and only waits to be stopped."""
     failure = None
-    with ExitStack() as engine_stack:  # the engine closes last, while the coordinator is already summing up
+    with ExitStack() as engine_stack:  # the engine closes last, while the coordinator is already writing the statistics
         try:
-            if isinstance(order := inbox.take(), Assignment):
-                order, place = order.received(), order.place
-                files = model_files(order.setup)  # as they are before the engine reads them
+            if isinstance(assignment := inbox.take(), Assignment):
+                assignment, place = assignment.received(), assignment.place
+                files = model_files(assignment.setup)  # as they are before the engine reads them
                 gpus = [gpu.identity for gpu in place.gpus]
-                recorder = ReplicaRecorder(order.staging, place.replica, place.nodes[0], gpus, place.num_gpus)
+                recorder = ReplicaRecorder(assignment.staging, place.replica, place.nodes[0], gpus, place.num_gpus)
                 with closing(recorder):
-                    engine = RestartingEngine(order, recorder, inbox.wake, warn=lambda text: tell(Notice(text)))
-                    engine_stack.callback(engine.close, CLOSE_SECONDS)
-                    pipeline = PromptPipeline(order.job, order.layout, order, engine)
+                    engine = RestartingEngine(assignment, recorder, inbox.wake, warn=lambda text: send(Notice(text)))
+                    engine_stack.callback(engine.close, timeouts.ENGINE_CLOSE)
+                    pipeline = PromptPipeline(assignment.job, assignment.layout, assignment, engine)
                     engine_stack.callback(pipeline.close)
-                    writer = PartWriter(order.staging, pipeline.schema, order.job.output, files)
-                    Replica(order, engine, pipeline, writer, inbox, tell).run()
+                    writer = PartWriter(assignment.staging, pipeline.schema, assignment.job.output, files)
+                    Replica(assignment, engine, pipeline, writer, inbox, send).run()
         except Exception as error:
             failure = as_failure(error)
-        tell(Stopped(failure))
+        send(Stopped(failure))
 
 
 class Replica:
@@ -68,15 +68,15 @@ class Replica:
         pipeline: Pipeline,
         writer: PartWriter,
         inbox: Inbox[ToReplica],
-        tell: Callable[[ToCoordinator], None],
+        send: Callable[[ToCoordinator], None],
     ) -> None:
-        self._engine, self._pipeline, self._inbox, self._tell = engine, pipeline, inbox, tell
+        self._engine, self._pipeline, self._inbox, self._send = engine, pipeline, inbox, send
         job = assignment.job
         self._writer, self._blueprint = writer, assignment.blueprint
         self._demand = Demand()
         self._cost_of_held: dict[int, float] = {}
         self._sequences_per_row: float = job.sampling.num_samples
-        self._has_been_ready = self._is_spent = self._is_stopping = False
+        self._has_been_ready = self._has_all_rows = self._is_stopping = False
         self._num_chunks = self._finished_rows = self._committed_rows = self._error_rows = 0
         self._budget, self._finish_reasons = Budget(), Counter[str]()
         self._reported: tuple[object, ...] = ()
@@ -84,13 +84,13 @@ class Replica:
 
     def run(self) -> None:
         while not self._is_stopping and not self._engine.verdict:
-            for order in self._inbox.take_all(_TICK_SECONDS):
-                self._obey(order)
+            for message in self._inbox.take_all(_TICK_SECONDS):
+                self._handle(message)
             completions = self._engine.collect(may_restart=not self._is_stopping)
             self._feed_engine()
             self._report()  # asks for more before the writing, which may take a while
             self._write(completions)
-            is_done = self._is_spent and not self._cost_of_held
+            is_done = self._has_all_rows and not self._cost_of_held
             self._committed_rows += len(self._writer.commit() if is_done else self._writer.commit_if_due())
             self._report()
         self._committed_rows += len(self._writer.commit())
@@ -98,15 +98,15 @@ class Replica:
         if self._engine.verdict:
             raise self._engine.verdict
 
-    def _obey(self, order: ToReplica) -> None:
-        if isinstance(order, Chunk):
+    def _handle(self, message: ToReplica) -> None:
+        if isinstance(message, Chunk):
             self._num_chunks += 1
-            self._demand.reserve, self._sequences_per_row = order.reserve, order.num_sequences / len(order.table)
-            self._cost_of_held.update(zip(order.table["row"].to_numpy().tolist(), order.cost.tolist(), strict=True))
-            if prepared := self._pipeline.add(order.table):
+            self._demand.reserve, self._sequences_per_row = message.reserve, message.num_sequences / len(message.table)
+            self._cost_of_held.update(zip(message.table["row"].to_numpy().tolist(), message.cost.tolist(), strict=True))
+            if prepared := self._pipeline.add(message.table):
                 self._budget += _budget_of(prepared)
-        self._is_spent = isinstance(order, NoMoreRows)
-        self._is_stopping |= isinstance(order, Stop)
+        self._has_all_rows = isinstance(message, NoMoreRows)
+        self._is_stopping |= isinstance(message, Stop)
 
     def _feed_engine(self) -> None:
         if self._is_stopping:
@@ -137,7 +137,9 @@ class Replica:
         if self._is_stopping or self._engine.is_doubtful or self._pipeline.held_bytes > MAX_HELD_BYTES:
             return 0
         waiting = self._pipeline.waiting_sequences(self._sequences_per_row)
-        if not self._has_been_ready:  # an empty executor takes the first chunk in one gulp
+        if (
+            not self._has_been_ready
+        ):  # an empty executor starts all of its first chunk at once, so a second should be waiting
             waiting /= 2
         return self._demand.wanted_sequences(waiting, self._pipeline.max_batch_size, self._sequences_per_row)
 
@@ -150,10 +152,10 @@ class Replica:
             state = "running" if self._cost_of_held else "idle"
         wanted = self._wanted_sequences()
         is_settled = not self._cost_of_held and self._committed_rows == self._finished_rows
-        gist = (state, self._num_chunks, bool(wanted), is_settled)
-        pause = ASK_AGAIN_SECONDS if wanted and not self._is_spent else _REPORT_SECONDS
-        if force or gist != self._reported or time.monotonic() - self._reported_at >= pause:
-            self._reported, self._reported_at = gist, time.monotonic()
+        essentials = (state, self._num_chunks, bool(wanted), is_settled)
+        pause = ASK_AGAIN_SECONDS if wanted and not self._has_all_rows else _REPORT_SECONDS
+        if force or essentials != self._reported or time.monotonic() - self._reported_at >= pause:
+            self._reported, self._reported_at = essentials, time.monotonic()
             report = Report(
                 state=state,
                 num_chunks=self._num_chunks,
@@ -167,7 +169,7 @@ class Replica:
                 budget=self._budget,
                 finish_reasons=dict(self._finish_reasons),
             )
-            self._tell(report)
+            self._send(report)
 
 
 def _budget_of(prepared: Prepared) -> Budget:

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from tokenmill.inputs.dataset import open_dataset
+from tokenmill.store.atomic import write_atomically
 from tokenmill.tools.bench.workload import Workload
 from tokenmill.tools.tune.search import Trial
 
@@ -42,15 +43,8 @@ class Journal:
         return entries
 
     def _write(self, entries: list[Entry]) -> None:
-        replace_file(self.path, "".join(entry.model_dump_json() + "\n" for entry in entries))
-
-
-def replace_file(path: Path, text: str) -> None:
-    """A kill leaves the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.path, "".join(entry.model_dump_json() + "\n" for entry in entries))
 
 
 def describe_conditions(workload: Workload, num_gpus: int) -> str:

@@ -11,9 +11,9 @@ from tokenmill.errors import InvalidJob
 from tokenmill.job.document import to_yaml
 from tokenmill.job.spec import Job
 from tokenmill.report.format import UNMEASURED, number, printable
+from tokenmill.store.atomic import write_atomically
 from tokenmill.tools.bench.workload import Workload, nest
 from tokenmill.tools.tune.grid import look_up
-from tokenmill.tools.tune.journal import replace_file
 from tokenmill.tools.tune.search import Search, Settings
 
 _HEADER = "# Written by `tokenmill tune`"
@@ -34,7 +34,7 @@ def write_profile(search: Search, workload: Workload, profile: Path) -> None:
     assert winner
     settings = {key: value for key, value in (search.own_values | winner.settings).items() if value is not None}
     header = f"{_HEADER}: {number(winner.rate)} {unit(workload.job)} on {workload.description['requests']:,} rows.\n"
-    replace_file(profile, header + to_yaml(nest(settings)))
+    write_atomically(profile, header + to_yaml(nest(settings)))
 
 
 def generates(job: Job) -> bool:
