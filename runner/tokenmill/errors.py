@@ -37,8 +37,8 @@ class StoppedEarly(TokenmillError):
     exit_status = 75
 
 
-class InputUnreachable(StoppedEarly):
-    """The input's store or file system does not answer, which may pass. The job stops, to be continued."""
+class StorageUnreachable(StoppedEarly):
+    """A store or a file system does not answer, which may pass. The job stops, to be continued."""
 
 
 class ErrorCode(str, Enum):

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import psutil
@@ -117,7 +118,19 @@ def a_launcher_that_never_exits_does_not_hold_the_allocation(scene):
     srun.chmod(0o755)
     scene.submit(stalls=0, path=f"{srun.parent}:{os.environ['PATH']}")
     scene.assert_verified(restarts=0)
-    assert "the job is over, but srun has not exited" in scene.log
+    assert "the ranks are done, but srun has not exited" in scene.log
+
+
+@story
+def an_outage_gives_the_nodes_back_for_a_while(scene):
+    scene.submit(stalls=0, slurm={"options": ["--hold"]}, engine={"stall_seconds": 20})
+    os.mkfifo(hanging := scene.folder / "model/generation_config.json")
+    scene.cluster.run("scontrol", "release", scene.id)
+    scene.wait(lambda: "storage does not answer" in scene.log)
+    hanging.unlink()
+    scene.assert_verified(restarts=1)
+    times = [datetime.fromisoformat(scene.cluster.show(scene.id, field)) for field in ("SubmitTime", "EligibleTime")]
+    assert (times[1] - times[0]).seconds >= 20, scene.log  # Slurm by itself waits 11 s
 
 
 @story

@@ -8,7 +8,7 @@ import pytest
 from support.data import make_job, read_input
 from support.hub import hub  # noqa: F401
 from support.s3 import s3  # noqa: F401
-from tokenmill.errors import InputUnreachable, InvalidJob
+from tokenmill.errors import InvalidJob, StorageUnreachable
 from tokenmill.inputs.dataset import open_dataset
 
 
@@ -72,8 +72,8 @@ def test_a_long_outage_stops_a_job_that_has_begun_and_refuses_a_new_one(s3, tmp_
     dataset = open_dataset(new)
     s3.is_down = True
     for read, error in [
-        (lambda: next(dataset.windows()), InputUnreachable),
-        (lambda: open_dataset(begun), InputUnreachable),
+        (lambda: next(dataset.windows()), StorageUnreachable),
+        (lambda: open_dataset(begun), StorageUnreachable),
         (lambda: open_dataset(new), InvalidJob),
     ]:
         with pytest.raises(error, match=r"s3://prompts/a.parquet could not be reached for 0.1 s .*507"):

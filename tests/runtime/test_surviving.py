@@ -1,5 +1,6 @@
 """`tokenmill run` when engines, ranks and launchers die or freeze, and when it is told to stop."""
 
+import os
 import signal
 import time
 
@@ -9,6 +10,7 @@ import pytest
 from support.jobs import (
     UNUSED_ID,
     assert_echoed,
+    environment,
     finish,
     random_prompts,
     read_rows,
@@ -17,8 +19,11 @@ from support.jobs import (
     write_job,
 )
 from support.processes import watched  # noqa: F401
+from support.s3 import s3  # noqa: F401
 from support.slurm import open_mpi  # noqa: F401
+from tokenmill import run
 from tokenmill.cluster.mpi import find_mpi
+from tokenmill.errors import StoppedEarly
 from tokenmill.runtime.control import ControlFolder
 from tokenmill.store.folder import OutputFolder
 
@@ -96,6 +101,40 @@ def test_rows_at_fault_never_count_against_the_engine(tmp_path, out, watched):
     assert "Restarting" not in watched.run("run", write_job(tmp_path, prompts, echo=echo), status=3)
     assert_echoed(out.path, 3011, errors=range(10, 3011))
     assert read_rows(out.path)[-1]["error_code"] == "prompt_too_long"
+
+
+def test_errors_in_a_row_do_not_end_a_job_that_may_have_so_many(tmp_path, out, watched):
+    echo = {"refused_id": UNUSED_ID, "rows_per_step": 500}
+    watched.run("run", write_job(tmp_path, [[5]] * 3000 + [[UNUSED_ID] * 50] * 2500, echo=echo, max_error_rate=0.5))
+    assert read_stats(out.path)["error_rows"] == 2500
+
+
+def test_an_outage_of_the_input_is_outlasted(tmp_path, out, watched, s3):
+    echo = {"rows_per_step": 10, "step_seconds": 0.5, "hurry_flag": tmp_path / "hurry"}
+    settings = {"input": {"path": "s3://prompts/a", "window_mb": 0.02}, "engine": {"stall_seconds": 2}}
+    job = write_job(tmp_path, 400, echo=echo, output={"commit_seconds": 0.1}, **settings)
+    s3.put("a", (tmp_path / "prompts.parquet").read_bytes())
+    command = watched.start("run", job)
+    wait_until(out.parts)
+    s3.is_down = True
+    (tmp_path / "hurry").touch()
+    assert any("could not be reached for 2 s" in line and "Starting the ranks" in line for line in command.stdout)
+    s3.is_down = False
+    finish(command)
+    assert_echoed(out.path, 400)
+
+
+@pytest.mark.parametrize("hanging", ["model/generation_config.json", "out/data/part-0001-00000-00001.parquet"])
+def test_a_read_that_hangs_is_noticed(tmp_path, monkeypatch, hanging):
+    monkeypatch.setattr("tokenmill.launch.supervisor.MAX_FRUITLESS_STARTS", 1)
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    job = write_job(tmp_path, engine={"stall_seconds": 1})
+    if hanging.startswith("out"):
+        run(job, ["engine.stall_seconds=300"])
+        (tmp_path / hanging).unlink()
+    os.mkfifo(tmp_path / hanging)
+    with pytest.raises(StoppedEarly, match=r"reading the (input or the model|output folder) hangs.*same command"):
+        run(job)
 
 
 def test_a_job_whose_first_thousand_rows_are_bad_is_refused(tmp_path, out, watched):

@@ -29,6 +29,15 @@ def with_blobs(rows, num_bytes, n=1):
     return store.results(rows, n).append_column("blob", pa.array(blobs))
 
 
+def test_a_part_is_not_extended_beyond_its_share_of_rows(attempt, monkeypatch):
+    monkeypatch.setattr("tokenmill.store.writer.FULL_ROWS", 4)
+    writer = store.writer_for(attempt)
+    for row in range(0, 10, 2):
+        writer.add(store.results([row, row + 1]))
+        writer.commit()
+    assert [pq.read_metadata(part).num_rows for part in attempt.out.parts()] == [4, 4, 2]
+
+
 def test_rows_commit_once_they_are_due_and_not_before(attempt):
     writer = store.writer_for(attempt, commit_seconds=0.5)
     assert writer.add(store.results([5, 3])).size == writer.commit_if_due().size == 0

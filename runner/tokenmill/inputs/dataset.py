@@ -30,6 +30,9 @@ from tokenmill.job.spec import Job
 MIN_SCANNED_ROWS = 100_000
 """With `input.limit`, text files are scanned for their columns only this far, or to the limit."""
 
+MAX_DEPTH = 40
+"""Of lists and records within a column. Not much deeper, Arrow cannot pass it on, nor Parquet read it back."""
+
 _BINARY_READERS: dict[str, Callable[[InputFile], Reader]] = {
     "parquet": ParquetReader,
     "arrow": ArrowReader,
@@ -162,7 +165,10 @@ def open_dataset(job: Job, files: list[InputFile] | None = None) -> Dataset:
     if not readers:
         raise InvalidJob(f"input.path: there are no rows in {', '.join(job.input.path)}")
     partitions = _partition_fields(file for file, _ in readers)
-    schema = _common_schema(readers)
+    try:
+        schema = _common_schema(readers)
+    except RecursionError:
+        raise InvalidJob(f"input.path: a column is nested far more than {MAX_DEPTH} deep") from None
     schema = pa.schema([*schema, *(field for field in partitions if field.name not in schema.names)])
     try:
         layout = lay_out(schema, {field.name for field in partitions}, job)
@@ -187,6 +193,8 @@ def _blaming(file: InputFile, when_unreachable: type[TokenmillError] = InvalidJo
         raise when_unreachable(f"{file.shown}: {error}") from None
     except (ValueError, pa.ArrowException) as error:
         raise InvalidJob(f"{file.shown}: {error}") from None
+    except RecursionError:
+        raise InvalidJob(f"{file.shown}: a record is nested too deeply") from None
 
 
 def _stamp(file: InputFile) -> Stamp:
@@ -255,6 +263,13 @@ def _partition_fields(files: Iterable[InputFile]) -> list[pa.Field]:
     return [pa.field(key, pa.int64() if number else pa.string()) for key, number in is_number.items()]
 
 
+def _depth(kind: pa.DataType) -> int:
+    depth, level = 0, [kind]
+    while level := [each.field(index).type for each in level for index in range(each.num_fields)]:
+        depth += 1
+    return depth
+
+
 def _check_files(readers: list[tuple[InputFile, Reader]], layout: Layout) -> None:
     prompt = (
         None if layout.kind == "template" else split_path(next(iter(layout.prompt_columns)), layout.sources.names)[0]
@@ -265,6 +280,11 @@ def _check_files(readers: list[tuple[InputFile, Reader]], layout: Layout) -> Non
             if name not in own:
                 if name == prompt and name not in file.partitions:
                     raise InvalidJob(f"{file.shown}: it lacks the prompt column, {name}. It has: {', '.join(own)}")
+            elif _depth(own[name].type) > MAX_DEPTH:
+                raise InvalidJob(
+                    f"{file.shown}: the column {name} is nested more than {MAX_DEPTH} deep. "
+                    "Save it as JSON text, or leave it out of output.columns"
+                )
             elif common_field(field, own[name]) is None:
                 raise InvalidJob(
                     f"{file.shown}: the column {name} is {own[name].type} here, but {field.type} in the files before. "

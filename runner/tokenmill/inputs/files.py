@@ -14,7 +14,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 from pyarrow import fs
 
-from tokenmill.errors import InputUnreachable, InvalidJob
+from tokenmill.errors import InvalidJob, StorageUnreachable
 from tokenmill.inputs.remote import COMPRESSIONS, RemoteFiles, connect, is_remote
 from tokenmill.inputs.stamps import Stamp
 from tokenmill.job.diagnostics import did_you_mean
@@ -89,7 +89,7 @@ def _look_up(location: str, job: Job) -> tuple[Files, str, tuple[str, dict[str, 
     try:
         remote = RemoteFiles(location, min(patience, FIRST_CONTACT_SECONDS) if is_new else patience)
         expanded = _expand(remote, remote.path, job)
-    except InputUnreachable as error:
+    except StorageUnreachable as error:
         raise InvalidJob(f"input.path: {error}") if is_new else error from None
     remote.patience_seconds = patience
     return remote, remote.path, expanded

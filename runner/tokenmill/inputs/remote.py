@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
-from tokenmill.errors import InputUnreachable, TokenmillError
+from tokenmill.errors import StorageUnreachable, TokenmillError
 from tokenmill.inputs import hub
 from tokenmill.inputs.stamps import Stamp
 from tokenmill.job.io import is_url
@@ -115,7 +115,7 @@ class RemoteFiles:
                 deadline = time.monotonic() + self.patience_seconds
                 log.warning("cannot reach %s. Trying again for up to %g s: %s", self._url, self.patience_seconds, cause)
             if (left := deadline - time.monotonic()) <= 0:
-                raise InputUnreachable(f"{self._url} could not be reached for {self.patience_seconds:g} s ({cause})")
+                raise StorageUnreachable(f"{self._url} could not be reached for {self.patience_seconds:g} s ({cause})")
             time.sleep(min(left, pause * random.uniform(0.5, 1)))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 

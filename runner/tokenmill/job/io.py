@@ -104,7 +104,7 @@ class _OutputFiles(Section):
     commit_seconds: Annotated[PositiveFloat, Effect.NONE] = 60
     """A finished row is safe on disk within this time."""
     part_mb: Annotated[PositiveFloat, Effect.NONE] = 64
-    """The size at which a replica starts its next Parquet part, in MiB."""
+    """The size at which a replica starts its next Parquet part, in MiB. It also does after about 500,000 rows."""
 
     @field_validator("path", mode="before")
     @classmethod

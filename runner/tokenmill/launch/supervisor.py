@@ -63,6 +63,8 @@ def run_to_the_end(job: Job, options: RunOptions) -> Outcome:
     stats = _stats_so_far(out) if has_begun else None
     if stop_signals:
         return Outcome.of(StoppedEarly("stopped early. The same command resumes the job"), stats=stats)
+    if outcome.is_outage:
+        return Outcome.of(StoppedEarly(f"{cause}. The same command resumes the job"), stats=stats)
     return Outcome.of(JobFailed(f"{cause}. Giving up, as {fruitless_starts} starts committed nothing"), stats=stats)
 
 

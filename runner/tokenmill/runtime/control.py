@@ -47,7 +47,7 @@ class ControlFolder:
 
     @property
     def exit_status(self) -> Path:
-        """tokenmill's own exit status, which launchers do not pass on faithfully."""
+        """tokenmill's own exit status, which launchers do not pass on faithfully, or the word `outage`."""
         return self.path / "exit-status"
 
     def beat(self, committed_rows: int | None) -> None:
@@ -105,9 +105,9 @@ def announce(outcome: Outcome, control: ControlFolder | None) -> int:
         with contextlib.suppress(OSError):
             control.outcome.write_text(json.dumps(vars(outcome)))
         return 0  # any other status makes a launcher complain
-    if control and outcome.is_final:
+    if control and (outcome.is_final or outcome.is_outage):
         with contextlib.suppress(OSError):
-            control.exit_status.write_text(f"{outcome.exit_status}\n")
+            control.exit_status.write_text("outage\n" if outcome.is_outage else f"{outcome.exit_status}\n")
     with contextlib.suppress(OSError):
         if outcome.summary:
             print(outcome.summary, flush=True)

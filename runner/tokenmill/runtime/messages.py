@@ -32,6 +32,7 @@ class Assignment:
     layout: Layout
     place: Place
     staging: Staging
+    total_rows: int
     warmup: Warmup | None
     began_at: datetime
     """When the job's first attempt began."""

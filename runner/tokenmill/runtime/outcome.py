@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, TokenmillError, TooManyErrorRows
+from tokenmill.errors import InvalidJob, JobFailed, StoppedEarly, StorageUnreachable, TokenmillError, TooManyErrorRows
 from tokenmill.stats.schema import (
     Stats,
 )
@@ -30,12 +30,16 @@ class Outcome:
     summary: str = ""
     is_final: bool = True
     """False if ranks were lost, so that a fresh start might do better, or if a later attempt has taken over."""
+    is_outage: bool = False
+    """Whether storage did not answer, so that a later start might do better."""
 
     @classmethod
     def of(
         cls, error: TokenmillError | None, stats: Stats | None = None, summary: str = "", *, is_final: bool = True
     ) -> "Outcome":
-        return cls(error.exit_status if error else 0, str(error or ""), stats, summary, is_final)
+        is_outage = isinstance(error, StorageUnreachable)
+        status = error.exit_status if error else 0
+        return cls(status, str(error or ""), stats, summary, is_final and not is_outage, is_outage)
 
     def unwrap(self) -> Stats:
         """The stats of a job that went well. Any other outcome is raised."""

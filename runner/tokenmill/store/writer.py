@@ -25,6 +25,8 @@ _REWRITTEN_BYTES_PER_SECOND = 2 << 20
 _SMALL_PART_BYTES = 8 << 20
 _COMMIT_LEAD = 0.8  # the commit itself must fit into `commit_seconds`
 _LOOSE_BATCHES = 128
+FULL_ROWS = 500_000
+"""A scan holds the row numbers of many parts at once, and a part of short rows could have millions."""
 
 
 class PartWriter:
@@ -72,7 +74,7 @@ class PartWriter:
             self._completions.add(completions)
         if self._results.num_bytes >= min(ROW_GROUP_BYTES, self._full_bytes):
             with self._writing():
-                is_full = self._flush().file_bytes >= self._full_bytes
+                is_full = self._is_full(self._flush())
             if is_full:
                 return self.commit()
         return self.commit_if_due()
@@ -85,7 +87,7 @@ class PartWriter:
             return NO_ROWS
         with self._writing():
             draft = self._flush()
-            self._extends_part = draft.file_bytes < self._full_bytes and draft.decoded_bytes < self._extensible_bytes
+            self._extends_part = not self._is_full(draft) and draft.decoded_bytes < self._extensible_bytes
             for file in self._model_files:
                 file.check()
             measures = self._measures.model_copy(update={"truncated_rows": len(self._truncated_rows)})
@@ -95,6 +97,9 @@ class PartWriter:
         self._draft, self._due_at, self._drafted_rows = None, None, []
         self._measures, self._truncated_rows = RunMetrics(), []
         return rows
+
+    def _is_full(self, draft: Draft) -> bool:
+        return draft.file_bytes >= self._full_bytes or draft.tally.rows >= FULL_ROWS
 
     def _flush(self) -> Draft:
         """Move what is in memory to the draft."""

@@ -173,6 +173,7 @@ def _variables(submission: Submission) -> dict[str, object]:
         "drain_seconds": job.slurm.effective_drain_seconds,
         "load_seconds": math.ceil(job.engine.load_seconds),
         "frozen_seconds": math.ceil(job.engine.stall_seconds + timeouts.BATCH_SCRIPT_MARGIN),
+        "stall_seconds": math.ceil(job.engine.stall_seconds),
         "exit_seconds": math.ceil(timeouts.SUPERVISED_EXIT),
         "step_options": [
             f"--mpi={submission.mpi_plugin}",

@@ -76,7 +76,7 @@ run_step() {
         fi
         # A launcher can wait for ever for a host that was cut off, although the other ranks have finished the job.
         if [[ -s $status_file ]]; then
-            ((lingering-- == 0)) && say "the job is over, but srun has not exited" && break
+            ((lingering-- == 0)) && say "the ranks are done, but srun has not exited" && break
         else
             ((patience-- == 0)) && say "rank 0 is frozen" && break
         fi
@@ -87,14 +87,18 @@ run_step() {
     rm -rf "$submission"/step-*
 }
 
+# The arguments are the reason and, if the job is to wait, for how many seconds.
 go_on_later() {
-    say "$1: the job goes on in a new allocation"
+    say "$1: the job goes on in a new allocation${2:+, in $2 s or more}"
     rm -f "$stop_flag"
-    [[ $may_requeue == yes ]] && scontrol requeue "$SLURM_JOB_ID" && leave 75
+    if [[ $may_requeue == yes ]] && scontrol requeue "$SLURM_JOB_ID"; then
+        [[ -n $2 ]] && (trap '' TERM && scontrol update "JobId=$SLURM_JOB_ID" "StartTime=now+$2")
+        leave 75
+    fi
     local successor previous=$SLURM_JOB_ID
     successor=$(
         for name in "${!SLURM@}"; do [[ $name =~ ^SLURM_CONF ]] || unset "$name"; done
-        sbatch --parsable --dependency="afterany:$previous" "$script"
+        sbatch --parsable ${2:+"--begin=now+$2"} --dependency="afterany:$previous" "$script"
     ) || { say "could not submit the successor: run tokenmill submit again" && leave 1; }
     echo "${successor%%;*}" >"$job_id_file"
     say "submitted job $successor"
@@ -120,6 +124,8 @@ while true; do
         leave 75
     elif [[ -n $drain_began || (-n $step && -e $stop_flag) ]]; then
         go_on_later "drained"
+    elif [[ -n $step && $(cat "$status_file" 2>/dev/null) == outage ]]; then
+        go_on_later "storage does not answer" $((stall_seconds << (idle_attempts < 4 ? idle_attempts : 4)))
     elif ((attempts_here >= 3 && idle_attempts >= 2)); then
         go_on_later "the ranks keep being lost on these nodes"
     fi

@@ -38,6 +38,7 @@ from tokenmill.store.watch import FileWatch
 log = logging.getLogger(__name__)
 
 _MAX_FRUITLESS_ROUNDS = 3
+_READING_OUTPUT = "reading the output folder"
 
 
 class Coordinator:
@@ -58,22 +59,20 @@ class Coordinator:
         event_loop, attempt, failure = self.event_loop, None, None
         with ExitStack() as claim:
             try:
-                checked = event_loop.wait_for(
-                    event_loop.in_thread(partial(preflight, self._job, self._options, self._hosts))
+                checked = event_loop.run(
+                    "reading the input or the model", partial(preflight, self._job, self._options, self._hosts)
                 )
-                attempt = event_loop.wait_for(event_loop.in_thread(partial(self._begin, checked, claim)))
+                attempt = event_loop.run(_READING_OUTPUT, partial(self._begin, checked, claim))
                 event_loop.watch(attempt)
                 self._start_replicas(attempt, checked)
                 self._run_rounds(attempt, checked.dataset)
-                event_loop.wait_for(event_loop.in_thread(attempt.files.check), self._job.engine.load_seconds)
+                event_loop.run("checking the input and the model", attempt.files.check)
             except TokenmillError as error:
                 failure = error
             event_loop.stop_ranks()
-            return (
-                event_loop.run_uninterrupted(partial(self._conclude, attempt, failure))
-                if attempt
-                else Outcome.of(failure)
-            )
+            if not attempt:
+                return Outcome.of(failure)
+            return event_loop.run(_READING_OUTPUT, partial(self._conclude, attempt, failure), is_interruptible=False)
 
     def _begin(self, checked: Preflight, claim: ExitStack) -> Attempt:
         beginning = begin_attempt(
@@ -105,7 +104,7 @@ class Coordinator:
         for rank, place in enumerate(checked.resolved.placement.places):
             if place:
                 assignment = Assignment(
-                    *shared, place, attempt.staging(rank), self._options.warmup, attempt.manifest.began_at
+                    *shared, place, attempt.staging(rank), num_rows, self._options.warmup, attempt.manifest.began_at
                 )
                 self.rank_table.assign(rank, assignment)
 
@@ -119,13 +118,16 @@ class Coordinator:
             self.rank_table.require_a_replica()
             windows = planned_windows(dataset, self._job, attempt.committed.missing, num_missing)
             dispatcher = Dispatcher(num_missing)
-            upcoming = self.event_loop.in_thread(partial(_next_window, windows, attempt.files))
-            while planned := self.event_loop.wait_for(upcoming, self._job.engine.load_seconds):
-                upcoming = self.event_loop.in_thread(partial(_next_window, windows, attempt.files))
+            read_ahead = partial(
+                self.event_loop.in_thread, "reading the input", partial(_next_window, windows, attempt.files)
+            )
+            upcoming = read_ahead()
+            while planned := self.event_loop.wait_for(upcoming):
+                upcoming = read_ahead()
                 self._dispatch(dispatcher, *planned)
                 del planned  # before the wait for the next, to free its memory
             self._wait_until_settled()
-            self.event_loop.run_uninterrupted(attempt.scan)
+            self.event_loop.run(_READING_OUTPUT, attempt.scan, is_interruptible=False)
 
     def _dispatch(self, dispatcher: Dispatcher, window: pa.Table, plan: Plan) -> None:
         rank_table = self.rank_table
@@ -168,7 +170,7 @@ class Coordinator:
             return Outcome.of(self._judge_errors(stats), stats=stats, summary=summarize(attempt.out, stats))
         failure = failure or JobFailed(f"parts went missing from {attempt.out.data} as the job ended")
         outcome = Outcome.of(failure, stats=stats, is_final=not isinstance(failure, RanksLost))
-        if isinstance(failure, StoppedEarly):
+        if isinstance(failure, StoppedEarly) and not outcome.is_outage:
             done = f"{stats['rows']:,} of {counted(stats['total_rows'], 'row')}"
             outcome.message += f", with {done} committed. The same command resumes the job"
         return outcome

@@ -2,17 +2,16 @@
 
 import logging
 import math
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
 from tokenmill.engine_process.inbox import Inbox
-from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
+from tokenmill.errors import StoppedEarly, StorageUnreachable, TokenmillError
 from tokenmill.runtime import timeouts
 from tokenmill.runtime.control import ControlFolder, frozen
 from tokenmill.runtime.coordinator.meter import Meter
 from tokenmill.runtime.coordinator.rank_table import RankState, RankTable
+from tokenmill.runtime.coordinator.task import Task
 from tokenmill.runtime.display import Display
 from tokenmill.runtime.messages import Interrupted, ToCoordinator
 from tokenmill.store.attempt import Attempt
@@ -48,34 +47,27 @@ class EventLoop:
         if self._interruption:
             raise self._interruption
 
-    def in_thread(self, work: Callable[[], T]) -> Future[T]:
-        """On a thread that cannot keep the process alive, as reading may hang."""
-        future: Future[T] = Future()
+    def in_thread(self, description: str, work: Callable[[], T]) -> Task[T]:
+        return Task(description, work, self.inbox.wake)
 
-        def perform() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-            self.inbox.wake()
-
-        threading.Thread(target=perform, daemon=True).start()
-        return future
-
-    def wait_for(self, future: Future[T], limit_seconds: float = math.inf) -> T:
-        deadline = self._rank_table.clock.now() + limit_seconds
-        while not future.done():
-            self.poll()
-            if self._rank_table.clock.now() > deadline:
-                raise JobFailed(f"reading the input made no progress for {limit_seconds:g} s (engine.load_seconds)")
-        return future.result()
-
-    def run_uninterrupted(self, work: Callable[[], T]) -> T:
-        """For work that a request to stop must not cut short."""
-        future = self.in_thread(work)
-        while not future.done():
+    def wait_for(self, task: Task[T], *, is_interruptible: bool = True) -> T:
+        """Raises `StorageUnreachable` if it hangs."""
+        clock = self._rank_table.clock
+        worked_at = looked_at = clock.now()
+        while not task.future.done():
+            if clock.now() - looked_at >= _TICK_SECONDS:
+                looked_at = clock.now()
+                worked_at = looked_at if task.has_worked() else worked_at
+            if looked_at - worked_at > self._stall_seconds + timeouts.BACKUP_MARGIN:
+                silence = f"no answer for over {self._stall_seconds:g} s (engine.stall_seconds)"
+                raise StorageUnreachable(f"{task.description} hangs, with {silence}")
             self._receive()
-        return future.result()
+            if is_interruptible and self._interruption:
+                raise self._interruption
+        return task.future.result()
+
+    def run(self, description: str, work: Callable[[], T], *, is_interruptible: bool = True) -> T:
+        return self.wait_for(self.in_thread(description, work), is_interruptible=is_interruptible)
 
     def give_up(self, state: RankState, why: str) -> None:
         assert self._attempt

@@ -52,8 +52,12 @@ class RestartingEngine:
 
     @property
     def is_doubtful(self) -> bool:
-        """Whether it should finish what it has before it is given more."""
-        return self._errors_in_a_row >= MAX_ERRORS_IN_A_ROW
+        """Whether it should finish what it has before it is given more.
+
+        The planner brings like rows together, so all the errors that the job may have can come in a row.
+        """
+        allowed = self._assignment.job.max_error_rate * self._assignment.total_rows
+        return self._errors_in_a_row >= MAX_ERRORS_IN_A_ROW and self._errors_in_a_row > allowed
 
     def waiting_sequences(self, sequences_per_row: float) -> float:
         """Those that have not started, whether they are here, on their way or in the executor."""
