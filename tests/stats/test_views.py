@@ -90,6 +90,20 @@ def test_token_ids_are_shown_as_text_without_what_the_prompts_share(tmp_path):
     assert summary.startswith("Row 0: Why?\n  -> So.\n\nRow 1: Who?\n  -> Me.\n")
 
 
+def test_identical_answers_are_counted_without_their_prompts(tmp_path, monkeypatch):
+    table = store.results(range(6), errors={5})
+    ids = [[1, 7, 8], [2, 7, 8], [3, 7, 8], [7, 8, 9], [7], None]
+    table = table.set_column(2, "output_ids", pa.array(ids, table["output_ids"].type))
+    table = table.set_column(7, "num_output_tokens", pa.array([2, 2, 2, 2, 1, 0], pa.int32()))
+    with store.attempt_on(tmp_path, 6) as attempt:
+        store.commit(store.writer_for(attempt), table)
+        stats = finish_attempt(attempt)
+    assert stats["identical_answers"] == {"answers": 5, "repeats": 2}
+    assert "40% of answers are identical to another." in Page(attempt.out.report).text
+    monkeypatch.setattr("tokenmill.stats.repeats._MOST_ANSWERS", 2)
+    assert "50% of the first 2 answers are identical to another." in findings(report_now(attempt.out))
+
+
 @pytest.mark.parametrize(("stop_after", "errors"), [(0, ()), (None, range(5))], ids=["no rows", "only errors"])
 def test_a_job_with_no_answers_still_has_its_report_and_summary(tmp_path, stop_after, errors):
     _, stats = store.run(tmp_path, 5, stop_after=stop_after, errors=errors)
@@ -112,6 +126,7 @@ def test_report_on_request_leaves_no_stats_that_would_go_stale(tmp_path):
         ({"finish_reasons": {"length": 38, "stop": 62}}, "38% of answers hit max_tokens"),
         ({"random_weights": True}, "weights were random"),
         ({"truncated_rows": 1}, "1 prompt had to be truncated"),
+        ({"dropped_rows": 25}, "dropped 25 rows (25%)"),
         ({"startup_seconds": 60}, "loading the model took 60%"),
         ({"idle_tail_seconds": 30}, "replicas waited 30 s"),
         ({"counters": {"preemptions": 3}}, "preempted 3 times"),
@@ -121,11 +136,17 @@ def test_report_on_request_leaves_no_stats_that_would_go_stale(tmp_path):
     ],
 )
 def test_each_finding_has_its_own_cause(tmp_path, change, expected):
-    plain = {"finish_reasons": {"stop": 100}, "prompt_tokens": 1000, "output_tokens": 1000}
+    plain = {"finish_reasons": {"stop": 100}, "prompt_tokens": 1000, "output_tokens": 1000, "identical_answers": None}
     stats = store.run(tmp_path, 100)[1] | plain | {"wall_seconds": 100, "generation_seconds": 90}
     assert findings(stats) == []
     (finding,) = findings(stats | change)
     assert expected in finding
+
+
+def test_a_constrained_answer_that_was_cut_off_is_called_out(tmp_path):
+    stats = store.run(tmp_path, 10)[1]
+    (finding,) = set(findings(stats | {"constrained": True})) - set(findings(stats))
+    assert finding.startswith("2 answers had no room to finish")
 
 
 def test_figures_are_readable_at_their_boundaries():

@@ -44,6 +44,7 @@ JsonText = Annotated[
 
 # These shape the result files, so they cannot vary by row.
 JOB_WIDE_OPTIONS = frozenset({"logprobs", "top_logprobs", "prompt_logprobs", "tempered_logprobs", "columns"})
+CONSTRAINTS = ("json_schema", "regex", "choices")
 _RANDOMISING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -118,7 +119,7 @@ class Sampling(Section):
 
     @property
     def is_constrained(self) -> bool:
-        return any(self.uses(option) for option in ("json_schema", "regex", "choices"))
+        return any(self.uses(option) for option in CONSTRAINTS)
 
     def ending_ids(self, eos_ids: tuple[int, ...]) -> tuple[int, ...]:
         """The single tokens that end an answer, given the model's EOS ids."""

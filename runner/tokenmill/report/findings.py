@@ -23,9 +23,19 @@ def about_results(stats: Stats) -> Iterator[str]:
         yield f"{counted(stats['error_rows'], 'row')} failed ({causes})."
     if stats["truncated_rows"]:
         yield f"{counted(stats['truncated_rows'], 'prompt')} had to be truncated to fit the model."
-    answers = stats["samples"] - stats["finish_reasons"].get("error", 0)
+    if dropped := stats["dropped_rows"]:
+        yield f"The rollout dropped {counted(dropped, 'row')} ({percent(dropped / stats['rows'])})."
+    answers = stats["samples"] - stats["finish_reasons"].get("error", 0) - dropped
     if (cut_off := stats["finish_reasons"].get("length", 0)) and stats["output_tokens"]:
         yield f"{percent(cut_off / answers)} of answers hit max_tokens or the end of the context."
+        if stats["constrained"]:
+            yield (
+                f"{counted(cut_off, 'answer')} had no room to finish, and a cut answer may break its constraint, "
+                "as JSON that does not parse. Keep those whose finish_reason is stop, or raise max_tokens."
+            )
+    if (identical := stats["identical_answers"]) and identical["repeats"] > _NOTABLE_SHARE * identical["answers"]:
+        among = "answers" if identical["answers"] == answers else f"the first {number(identical['answers'])} answers"
+        yield f"{percent(identical['repeats'] / identical['answers'])} of {among} are identical to another."
 
 
 def _about_speed(stats: Stats) -> Iterator[str]:
@@ -46,7 +56,7 @@ def _about_speed(stats: Stats) -> Iterator[str]:
     reused = stats["reused_tokens"] or 0
     if reused > _NOTABLE_SHARE * stats["prompt_tokens"]:
         yield f"Shared prefixes saved {percent(reused / stats['prompt_tokens'])} of the prefill."
-    if (prefill := stats["prompt_tokens"] - reused) > 4 * stats["output_tokens"] > 0:
+    if (prefill := stats["prompt_tokens"] - reused) > 4 * stats["output_tokens"] > 0 and not stats["scoring"]:
         ratio = number(round(prefill / stats["output_tokens"]))
         yield f"Reading prompts was most of the work: {ratio} prompt tokens were computed for each output token."
     for attempt in stats["attempts"][-1:]:

@@ -18,10 +18,12 @@ def summarize(out: OutputFolder, stats: Stats) -> str:
         lines.append(f"Row {example.row}" + (f": {_one_line(example.prompt)}" if example.prompt else ""))
         lines += [f"  -> {_one_line(example.answer)}", ""]
     reused = f" ({number(stats['reused_tokens'])} reused)" if stats["reused_tokens"] else ""
+    rate = stats["prompt_tokens_per_second"] if stats["scoring"] else stats["output_tokens_per_second"]
+    made = "scored" if stats["scoring"] and stats["output_tokens"] else "out"
     figures = {
         "Rows": f"{number(stats['rows'])} of {number(stats['total_rows'])}, {counted(stats['error_rows'], 'error')}",
-        "Tokens": f"{number(stats['prompt_tokens'])} in{reused}, {number(stats['output_tokens'])} out",
-        "Speed": stats["output_tokens_per_second"] and f"{number(stats['output_tokens_per_second'])} output tokens/s",
+        "Tokens": f"{number(stats['prompt_tokens'])} in{reused}, {number(stats['output_tokens'])} {made}",
+        "Speed": rate and f"{number(rate)} {'prompt' if stats['scoring'] else 'output'} tokens/s",
         "Time": _time_taken(stats),
         "Results": f"{out.data} ({counted(stats['parts'], 'part')}, {size(stats['data_bytes'])})",
         "Report": out.report,

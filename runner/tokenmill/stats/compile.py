@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timezone
 from typing import TypeVar
 
+from tokenmill.job.sampling import CONSTRAINTS
 from tokenmill.stats.history import AttemptHistory, read_history, seconds_between
 from tokenmill.stats.recorder import Gauge, ReplicaRecord
+from tokenmill.stats.repeats import count_repeats
 from tokenmill.stats.schema import (
     AttemptStats,
     Counts,
@@ -38,14 +40,19 @@ def compile_stats(out: OutputFolder, manifest: Manifest, scan: PartScan) -> Stat
     on_gpus = [(attempt, seconds * gpus) for attempt, seconds in timed if (gpus := attempt["gpus"])]
     replicas = [replica for attempt in history for replica in attempt.replicas]
     counts, metrics, engine = scan.tally, scan.measures, manifest.job["engine"]
+    sampling = manifest.job["sampling"]
+    is_scoring = bool(manifest.job["input"].get("answer")) or not (sampling["max_tokens"] or counts.output_tokens)
     return {
         "complete": scan.is_complete,
         "total_rows": manifest.num_rows,
         **_counts([counts]),
         "samples": counts.samples,
         "truncated_rows": metrics.truncated_rows,
+        "dropped_rows": counts.finish_reasons.get("dropped", 0),
+        "identical_answers": None if is_scoring else count_repeats(sorted(scan.sound)),
         "reused_tokens": metrics.reused_tokens,
         "output_tokens_per_second": _rate((each["output_tokens"], seconds) for each, seconds in timed),
+        "prompt_tokens_per_second": _rate((each["prompt_tokens"], seconds) for each, seconds in timed),
         "rows_per_second": _rate((each["rows"], seconds) for each, seconds in timed),
         "output_tokens_per_second_per_gpu": _rate((each["output_tokens"], seconds) for each, seconds in on_gpus),
         "wall_seconds": _sum(each["wall_seconds"] for each in attempts),
@@ -57,6 +64,8 @@ def compile_stats(out: OutputFolder, manifest: Manifest, scan: PartScan) -> Stat
         "model": engine["model"],
         "backend": manifest.backend,
         "random_weights": engine["weights"] == "random",
+        "scoring": is_scoring,
+        "constrained": any(sampling[option] or option in sampling["columns"] for option in CONSTRAINTS),
         "parts": len(scan.sound),
         "data_bytes": scan.file_bytes,
         "finish_reasons": dict(sorted(counts.finish_reasons.items())),

@@ -81,6 +81,11 @@ class LengthDistribution(Distribution):
     bins: list[int]
 
 
+class Repeats(TypedDict):
+    answers: int
+    repeats: int
+
+
 class Timeline(TypedDict):
     interval_seconds: float
     attempt_starts: list[float]
@@ -94,13 +99,18 @@ class Stats(Counts, Times, Rework, EngineStats):
     total_rows: int
     samples: int
     truncated_rows: int
+    dropped_rows: int
+    identical_answers: Repeats | None
     reused_tokens: int | None
     output_tokens_per_second: float | None
+    prompt_tokens_per_second: float | None
     rows_per_second: float | None
     output_tokens_per_second_per_gpu: float | None
     model: str
     backend: str
     random_weights: bool
+    scoring: bool
+    constrained: bool
     parts: int
     data_bytes: int
     finish_reasons: dict[str, int]

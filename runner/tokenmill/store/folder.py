@@ -7,6 +7,8 @@ from pathlib import Path
 
 _PART_NAME = re.compile(r"part-(\d{4,})-(\d{5,})-\d{5,}\.parquet")
 
+CARD_MARK = "<!-- tokenmill rewrites this file for as long as it holds this line. -->"
+
 
 @dataclass(frozen=True)
 class OutputFolder:
@@ -35,6 +37,10 @@ class OutputFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def card(self) -> Path:
+        return self.path / "README.md"
 
     @property
     def success(self) -> Path:
@@ -73,6 +79,13 @@ class OutputFolder:
         """What is in data/ without being a part, and would be read as results by other tools."""
         visible = (name for name in _names_in(self.data) if not name.startswith((".", "_")))
         return [self.data / name for name in visible if not _PART_NAME.fullmatch(name)]
+
+    def owns_card(self) -> bool:
+        """False where README.md is the user's own, which is left alone."""
+        try:
+            return CARD_MARK.encode() in self.card.read_bytes()
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
 
     def create(self) -> None:
         for folder in (self.state, self.logs):

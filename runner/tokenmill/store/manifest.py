@@ -1,6 +1,7 @@
 """The record of which job an output folder belongs to."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,13 @@ class Manifest(BaseModel):
     @property
     def backend(self) -> str:
         return self.settings["engine.backend"]
+
+    def public_name(self, setting: str = "model") -> str:
+        """Of the model or the adapter: its hub id, also from the path of a cached copy, or its folder's name alone."""
+        name: str = self.job["engine"][setting]
+        if cached := re.search(r"/models--([^/]+)/snapshots/", name):
+            return cached[1].replace("--", "/")
+        return Path(name).name if Path(name).is_absolute() else name
 
     def scan(self, parts: list[Path], check_bytes: float = ROUTINE_CHECK_BYTES) -> PartScan:
         return PartScan(self.job_id, self.num_rows).read(parts, check_bytes)
