@@ -1,7 +1,8 @@
-"""Writes stats.json and report.html, at the end of an attempt or on request."""
+"""Writes stats.json, report.html and the dataset card, at the end of an attempt or on request."""
 
 import json
 
+from tokenmill.report.card import render_card
 from tokenmill.report.page import render_report
 from tokenmill.stats.compile import compile_stats
 from tokenmill.stats.schema import Stats
@@ -19,6 +20,8 @@ def finish_attempt(attempt: Attempt, failure: str | None = None) -> Stats:
     stats = compile_stats(out, attempt.manifest, attempt.end(failure))
     staging.write(out.stats, _as_json(stats))
     staging.write(out.report, render_report(out, attempt.manifest, stats))
+    if out.owns_card():
+        staging.write(out.card, render_card(attempt.manifest, stats))
     if stats["complete"] and not attempt.files.change:
         staging.write(out.success, "")
     return stats
@@ -33,6 +36,8 @@ def report_now(out: OutputFolder) -> Stats:
         write_atomically(out.report, page)
         if not is_running:
             write_atomically(out.stats, _as_json(stats))
+        if out.owns_card():
+            write_atomically(out.card, render_card(manifest, stats))
     except OSError as error:
         raise explain_write_error(error, out.path) from error
     return stats

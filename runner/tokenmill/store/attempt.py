@@ -134,7 +134,7 @@ class Attempt:
 
     def _withdraw_conclusions(self) -> None:
         """They go before the parts change, so that they are true whenever they are there."""
-        for path in (self.out.success, self.out.stats, self.out.report):
+        for path in (self.out.success, self.out.stats, self.out.report, *[self.out.card] * self.out.owns_card()):
             self.staging().remove(path)
         with self.staging().explaining_failure():
             sync_folder(self.out.path)

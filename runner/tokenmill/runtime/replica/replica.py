@@ -166,6 +166,7 @@ class Replica:
                 committed_rows=self._committed_rows,
                 error_rows=self._error_rows,
                 generated_tokens=self._engine.generated_tokens,
+                prefill_tokens=self._engine.prefill_tokens,
                 budget=self._budget,
                 finish_reasons=dict(self._finish_reasons),
             )
