@@ -34,6 +34,7 @@ def test_a_sharded_engine_is_tried_with_real_requests(standin, open_mpi, tiny_mo
     report = tokenmill("doctor", write_job(tmp_path, engine=engine))
     assert {verdicts(report)[name] for name in (*TRIAL, "spawning", "TensorRT-LLM", "executorWorker")} == {"ok"}
     assert "orchestrator mode, 2 workers on 1 node" in report and "1.2.1" in report
+    assert verdicts(report)["its sampler"] == "note"
     assert "255 prompt tokens ran, and 256 are an error row (prompt_too_long)" in report
     assert not (tmp_path / "out").exists()
 

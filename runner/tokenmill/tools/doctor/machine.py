@@ -133,6 +133,10 @@ def check_libraries() -> Iterator[Finding]:
         return
     loads = "engine folders and checkpoints" if installation.has_engines else "checkpoints, but no engine folders"
     yield Finding("TensorRT-LLM", "ok", f"{installation.release} in {installation.folder} loads {loads}")
+    if installation.has_cpp_sampler:
+        yield Finding("its sampler", "note", "it would mix rows' penalties, so jobs with them need another backend")
+    elif not installation.has_row_seeds:
+        yield Finding("its sampler", "note", "it has one seed for each batch, so sampled answers cannot be repeated")
     if not installation.has_engines:
         return
     if shutil.which(installation.executor_worker):
