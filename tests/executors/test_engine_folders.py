@@ -203,7 +203,7 @@ def test_the_example_jobs_fit_the_engines_that_the_docs_build(tmp_path, tiny_mod
 
 
 def test_the_docs_build_the_engines_that_the_example_jobs_name():
-    built = re.findall(r"trtllm-build .* --output_dir (\S+)", DOCS)
+    built = re.findall(r"^(?:trtllm-build .* --output_dir|tokenmill build \S+) (\S+)", DOCS, re.M)
     named = [Path(load_job(path).engine.model).resolve() for path in ROOT.glob("jobs/tensorrt/*.yaml")]
     assert sorted(ROOT.resolve() / folder for folder in built) == sorted(named)
 
