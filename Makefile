@@ -21,6 +21,7 @@ test-slow: $(VENV)/.has-dev
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports
 	$(VENV)/bin/mypy
 
 $(VENV)/.has-%: pyproject.toml

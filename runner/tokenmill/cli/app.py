@@ -2,9 +2,11 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+from tokenmill import __version__
 from tokenmill.cli.bench import bench
 from tokenmill.cli.build import build
 from tokenmill.cli.check import check
@@ -26,6 +28,19 @@ app = typer.Typer(
 )
 for command in (run, submit, check, status, verify, export, report, bench, tune, build, doctor):
     app.command()(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tokenmill {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_show_version)] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
