@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests python benchmarks/runner.py [--cases 1m 10m ...] [--replicas 1]
 
-Prompts and answers are 128 random ids. The 10-million-row cases need 12 GB of temporary disk space.
+Prompts and answers are 128 random ids. The 10-million-row cases need 12 GB of temporary disk space. The short cases
+have 8 ids, and show whether memory levels off with the number of rows; the longest runs only when it is named.
 """
 
 import argparse
@@ -26,16 +27,17 @@ CASES = {
     "10m": {"rows": 10_000_000, "group_rows": 100_000},
     "1m-one-group": {"rows": 1_000_000, "group_rows": 1_000_000},
     "10m-one-group": {"rows": 10_000_000, "group_rows": 10_000_000},
+    **{f"{count}m-short": {"rows": count * 10**6, "group_rows": 10**6, "tokens": 8} for count in (2, 20, 100)},
     "1mb-column-n64": {"rows": 1000, "group_rows": 1000, "carried_bytes": 2**20, "n": 64},
 }
 
 
-def write_input(path, rows, group_rows, carried_bytes):
+def write_input(path, rows, group_rows, tokens, carried_bytes):
     rng, block_rows = np.random.default_rng(0), min(rows, 100_000)
 
     def block():
-        ids = rng.integers(100, VOCAB_SIZE, block_rows * TOKENS, np.int32)
-        columns = {"input_ids": pa.ListArray.from_arrays(np.arange(block_rows + 1, dtype=np.int32) * TOKENS, ids)}
+        ids = rng.integers(100, VOCAB_SIZE, block_rows * tokens, np.int32)
+        columns = {"input_ids": pa.ListArray.from_arrays(np.arange(block_rows + 1, dtype=np.int32) * tokens, ids)}
         if carried_bytes:  # it compresses, so that 64 copies of it fit on the disk
             columns["document"] = [rng.bytes(64).hex() * (carried_bytes // 128) for _ in range(block_rows)]
         return pa.table(columns)
@@ -61,18 +63,18 @@ def peak_memory_of_ranks(command):
     return sorted(peaks.values(), reverse=True)
 
 
-def measure(name, replicas, rows, group_rows, carried_bytes=0, n=1):
+def measure(name, replicas, rows, group_rows, tokens=TOKENS, carried_bytes=0, n=1):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        job = write_job(folder, sampling={"max_tokens": TOKENS, "n": n, "temperature": 1}, replicas=replicas)
+        job = write_job(folder, sampling={"max_tokens": tokens, "n": n, "temperature": 1}, replicas=replicas)
         write_bare_model(folder / "model", VOCAB_SIZE)
-        write_input(folder / "prompts.parquet", rows, group_rows, carried_bytes)
+        write_input(folder / "prompts.parquet", rows, group_rows, tokens, carried_bytes)
         began, times_before = time.perf_counter(), os.times()
         command = start_tokenmill("run", job, "--quiet")
         peaks = peak_memory_of_ranks(command)
         finish(command)
         seconds, cpu_seconds = time.perf_counter() - began, sum(os.times()[2:4]) - sum(times_before[2:4])
-        assert read_stats(folder / "out")["output_tokens"] == rows * n * TOKENS
+        assert read_stats(folder / "out")["output_tokens"] == rows * n * tokens
     print(
         f"{name:15} {rows / seconds:7,.0f} rows/s from command to exit ({seconds:.1f} s, {cpu_seconds:.1f} CPU s), "
         f"peak MiB of the ranks: {', '.join(f'{peak:,.0f}' for peak in peaks)}; load average {os.getloadavg()[0]:.1f}",
@@ -82,7 +84,7 @@ def measure(name, replicas, rows, group_rows, carried_bytes=0, n=1):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=[name for name in CASES if name != "100m-short"])
     parser.add_argument("--replicas", type=int, default=1)
     arguments = parser.parse_args()
     for name in arguments.cases:
