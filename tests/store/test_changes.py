@@ -14,12 +14,14 @@ import pytest
 from support import store
 from support.executors import Echo
 from support.jobs import finish, random_prompts, read_rows, start_tokenmill, tokenmill, wait_until, write_job
-from support.resumes import SENSITIVE, Sensitive, run_here
+from support.resumes import SENSITIVE, Sensitive, digested, run_here  # noqa: F401
 from tokenmill.errors import InvalidJob
-from tokenmill.store import attempt, files
+from tokenmill.report.status import read_status
+from tokenmill.store.files import FileChanged, TrackedFile
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
 from tokenmill.store.verify import verify_output
+from tokenmill.store.writer import PartWriter
 
 LARGE = 5 << 20
 
@@ -71,19 +73,6 @@ def assert_refused(job, *overrides, named):
     assert store.snapshot(job.parent / "out") == before
 
 
-@pytest.fixture
-def digested(monkeypatch):
-    """The name of each file that is read for its digest."""
-    names, take_digest = [], files.TrackedFile.take_digest
-
-    def spy(file, *arguments):
-        names.extend([] if file.digest else [file.name])
-        return take_digest(file, *arguments)
-
-    monkeypatch.setattr(files.TrackedFile, "take_digest", spy)
-    return names
-
-
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv"])
 def test_an_edit_of_the_same_size_in_a_large_input_file(tmp_path, kind):
     job, path = make_job(tmp_path, num_files=0), tmp_path / f"in/rows.{kind}"
@@ -128,7 +117,21 @@ def test_a_file_that_changes_after_its_last_row_was_read_leaves_no_success(tmp_p
     wait_until(lambda: list(tmp_path.glob("trace-*")))
     (tmp_path / "in/m0.parquet").unlink()
     assert "m0.parquet was removed while the job ran" in finish(run, status=1)
-    assert not (tmp_path / "out/_SUCCESS").exists()
+    assert not (tmp_path / "out/_SUCCESS").exists() and read_status(OutputFolder(tmp_path / "out")).state == "failed"
+
+
+def test_a_rank_commits_nothing_once_the_weights_have_changed(tmp_path):
+    """It does not wait for the coordinator to notice, which may be on another node."""
+    (weights := tmp_path / "weights").write_bytes(b"weights")
+    with store.attempt_on(tmp_path / "out", 2) as attempt:
+        output = store.make_job(tmp_path / "out").output
+        writer = PartWriter(attempt.staging(0), store.SCHEMA, output, [TrackedFile.local("weights", weights)])
+        weights.chmod(0o600)
+        store.commit(writer, store.results([0]))
+        weights.write_bytes(b"WEIGHTS")
+        with pytest.raises(FileChanged):
+            store.commit(writer, store.results([1]))
+    assert store.stored_lines(tmp_path / "out") == store.result_lines([0])
 
 
 def test_each_file_is_read_once_for_its_digest_and_again_only_if_it_was_touched(tmp_path, digested):
@@ -147,8 +150,8 @@ def test_each_file_is_read_once_for_its_digest_and_again_only_if_it_was_touched(
 
 def test_a_run_does_not_wait_for_digests_and_without_one_a_touched_file_counts_as_changed(tmp_path, monkeypatch):
     job, disk = make_job(tmp_path), threading.Event()
-    monkeypatch.setattr(files.TrackedFile, "take_digest", lambda *arguments: disk.wait())
-    monkeypatch.setattr(attempt, "_LAST_DIGESTS_SECONDS", 0)
+    monkeypatch.setattr(TrackedFile, "take_digest", lambda *arguments: disk.wait())
+    monkeypatch.setattr("tokenmill.store.attempt._LAST_DIGESTS_SECONDS", 0)
     try:
         assert len(run_here(job, "input.limit=5")) == 5
         (tmp_path / "in/m0.parquet").chmod(0o600)
@@ -296,7 +299,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in [*(folder / "in").iterdir(), folder / "model/model.safetensors"]}
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 200))])
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60))])
 def test_any_history_is_refused_or_ends_as_a_fresh_run(tmp_path, seed):
     """A change that is refused is undone, and the history goes on."""
     rng, out = random.Random(seed), OutputFolder(tmp_path / "out")

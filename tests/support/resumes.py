@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pytest
 
 from support.executors import Echo
 from support.models import TINY_EOS_ID
@@ -17,6 +18,7 @@ from tokenmill.rows.prepare import Preparer
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.preflight import preflight
 from tokenmill.store.attempt import begin_attempt
+from tokenmill.store.files import TrackedFile
 from tokenmill.store.writer import PartWriter
 
 SENSITIVE = "support.resumes:Sensitive"
@@ -45,6 +47,19 @@ class Sensitive(Echo):
         lines = [line for line in lines if line["row"] not in too_large]
         errors = [error_completion(row, ErrorCode.KV_CACHE_TOO_SMALL, text) for row, text in too_large.items()]
         return pack_completions(lines + errors, self._schema)
+
+
+@pytest.fixture
+def digested(monkeypatch):
+    """The name of each file that is read for its digest."""
+    names, take_digest = [], TrackedFile.take_digest
+
+    def spy(file, *arguments):
+        names.extend([] if file.digest else [file.name])
+        return take_digest(file, *arguments)
+
+    monkeypatch.setattr(TrackedFile, "take_digest", spy)
+    return names
 
 
 def run_here(job_file, *overrides, killed_after=None, **options):

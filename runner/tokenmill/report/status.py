@@ -66,9 +66,9 @@ def read_status(out: OutputFolder) -> Status:
             for each in last["replicas"]
         ]
     if not owner:
-        status.state = (
-            "complete" if stats["complete"] else outcome if outcome and outcome != "complete" else "incomplete"
-        )
+        # A job can have every row and still have failed, if a file changed under it.
+        is_complete = stats["complete"] and (outcome != "failed" or out.success.exists())
+        status.state = "complete" if is_complete else outcome if outcome and outcome != "complete" else "incomplete"
     return status
 
 

@@ -115,8 +115,8 @@ class TrackedFile:
 
     def _changed(self, how: str) -> FileChanged:
         return FileChanged(
-            f"{self.path} {how} while the job ran. No result comes from the change. Once the file holds what it did "
-            "before, the same command resumes the job; --overwrite starts it again"
+            f"{self.path} {how} while the job ran. No result comes from the change. To go on, put the file back and "
+            "run the same command, which checks it. To start again, pass --overwrite"
         )
 
 
