@@ -13,7 +13,7 @@ MARKS = [pytest.mark.slow, pytest.mark.skipif(not IS_INSTALLED, reason="run test
 HEAD_DIM = 64  # vLLM's attention kernels take no head as small as the tiny model's
 SETTINGS = {
     "cuda_graphs": False,
-    "max_batch_tokens": 512,
+    "max_batch_tokens": 4096,  # on the CPU, vLLM fails on a seeded prompt that is split between steps
     "dtype": "float16" if ON_GPU else "float32",  # FlashAttention takes no float32
     # By default it would take nearly all memory, and on the CPU its pages would be longer than the prompts.
     "options": {"kv_cache_memory_bytes": 2**26, "gpu_memory_utilization": 0.02, "block_size": 32},

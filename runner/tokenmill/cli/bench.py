@@ -29,7 +29,7 @@ def bench(
     ] = False,
     against: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Also time a backend, transformers, trtllm-bench or gptManagerBenchmark."),
+        typer.Option(metavar="NAME", help="Also time bare vllm or transformers, a backend, or NVIDIA's tools."),
     ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the figures to this new JSON file.")

@@ -175,7 +175,7 @@ class CallExecutor:
         elif reply.finish_reason == "length" and work.fell_short(reply):
             self._forget(reply.call_id)
             message = f"the engine lowered max_tokens from {row.request.max_tokens} to fit its KV cache"
-            self._fail(row, ErrorCode.KV_CACHE_TOO_SMALL, f"{message}: raise engine.kv_fraction or kv_tokens")
+            self._fail(row, ErrorCode.KV_CACHE_TOO_SMALL, f"{message}: give the cache more memory")
         elif work.call.banned_ids and len(answer.ids) < row.request.max_tokens:
             self._forget(reply.call_id)
             self._stream(work)

@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import vllm
@@ -18,7 +18,7 @@ from tokenmill.executors.calls.logprobs import logprob_columns
 from tokenmill.executors.calls.runtime import Reply
 from tokenmill.executors.grammars import Grammars, grammar_of
 from tokenmill.executors.limits import checkpoint_limits
-from tokenmill.executors.protocol import ExecutorStats, Limits, Setup
+from tokenmill.executors.protocol import ExecutorStats, Setup
 from tokenmill.executors.vllm.arguments import llm_arguments, sampler_arguments, values_out_of_range
 
 _POLL_SECONDS = 0.002
@@ -72,8 +72,9 @@ class VllmRuntime:
         self._setup = setup
         self._engine = engine = load_llm(setup).llm_engine
         config, stated = engine.vllm_config, checkpoint_limits(setup)
-        context = min(stated.max_sequence_tokens, config.model_config.max_model_len)
-        self.limits = Limits(stated.vocab_size, context - 1, context, config.scheduler_config.max_num_seqs)
+        self.limits = replace(stated, max_batch_size=config.scheduler_config.max_num_seqs)
+        if (fitted := config.model_config.max_model_len) < stated.max_sequence_tokens:
+            self.limits = self.limits.with_cache(fitted - 1)  # a prompt must leave room for one token
         engine.input_processor.generation_config_fields = {}  # or min_tokens would hold back EOS ids that are not ours
         self._totals = engine.logger_manager = _Totals(config.cache_config.kv_cache_size_tokens)
         self._grammars = Grammars(setup.model, stated.vocab_size) if setup.sampling.is_constrained else None

@@ -1,4 +1,4 @@
-"""Gives the requests of a finished run to another tool: transformers, trtllm-bench or gptManagerBenchmark."""
+"""Gives the requests of a finished run to another tool: transformers, vLLM or TensorRT-LLM's benchmarks."""
 
 import dataclasses
 import importlib.util
@@ -19,17 +19,18 @@ from tokenmill.cluster.mpi import LIBRARY_VARIABLE, OPEN_MPI_LIBRARY
 from tokenmill.cluster.placement import RankHost, place_replicas
 from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import InvalidJob, JobFailed
+from tokenmill.executors import vllm
 from tokenmill.executors.protocol import Blueprint
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.rows.prepare import Preparer
 from tokenmill.runtime.resolve import resolve
 from tokenmill.store.folder import OutputFolder
 from tokenmill.tools.bench.timing import Figures
-from tokenmill.tools.bench.workload import Workload
+from tokenmill.tools.bench.workload import Workload, change
 
 Requests = list[tuple[list[int], list[int]]]  # each prompt, and the length of each of its answers
 
-TOOLS = ("transformers", "trtllm-bench", "gptManagerBenchmark")
+TOOLS = ("transformers", "vllm", "trtllm-bench", "gptManagerBenchmark")
 # What a tool would leave undone, and so be timed on less work than we were.
 _BEYOND_ALL = ("json_schema", "regex", "choices", "logprobs", "top_logprobs", "prompt_logprobs")
 _FOR_TRANSFORMERS = ("top_k", "top_p", "min_p", "repetition_penalty")
@@ -50,6 +51,11 @@ class OtherTool:
             if model.is_tensorrt or importlib.util.find_spec("torch") is None:
                 raise InvalidJob("--against transformers needs torch, and a checkpoint as engine.model")
             return
+        if name == "vllm":
+            if not vllm.is_installed():
+                raise InvalidJob("--against vllm: it is not installed here")
+            self._on_vllm = resolve(change(workload.job, {"engine.backend": "vllm"}))
+            return
         if name == "gptManagerBenchmark" and not model.is_tensorrt:
             raise InvalidJob("--against gptManagerBenchmark needs a TensorRT engine folder as engine.model")
         if name == "trtllm-bench" and (model.tokenizer_folder is None or self._setup.engine.weights == "random"):
@@ -62,8 +68,8 @@ class OtherTool:
         """The tool generates as many tokens for each prompt as our run did, on the GPUs of one replica."""
         folder.mkdir()
         requests = self._requests(our_output)
-        run = {"transformers": self._transformers, "trtllm-bench": self._trtllm_bench}.get(self._name, self._manager)
-        rate, gpus, details = run(requests, folder)
+        runs = {"transformers": self._transformers, "vllm": self._vllm, "trtllm-bench": self._trtllm_bench}
+        rate, gpus, details = runs.get(self._name, self._manager)(requests, folder)
         figures = {"output_tokens_per_second": rate, "output_tokens_per_second_per_gpu": rate / gpus if gpus else None}
         return {"backend": self._name, **figures, "gpus": gpus, **details}
 
@@ -87,10 +93,18 @@ class OtherTool:
             name: value for name in _FOR_TRANSFORMERS if sampling.uses(name) and (value := getattr(sampling, name))
         }
         task = {"folder": str(self._setup.model.folder), "engine": engine.model_dump(mode="json"), "options": options}
+        return self._script("plain_generate", task | {"requests": requests}, Blueprint(self._blueprint.limits), folder)
+
+    def _vllm(self, requests: Requests, folder: Path) -> tuple[float, int, Figures]:
+        task = {"setup": self._on_vllm.setup.model_dump(mode="json"), "requests": _one_per_answer(requests)}
+        rate, gpus, details = self._script("vllm_generate", task, self._on_vllm.blueprint, folder)
+        return rate, gpus, details | {"backend": "vllm.LLM"}  # ours may be the vllm backend
+
+    def _script(self, name: str, task: Figures, blueprint: Blueprint, folder: Path) -> tuple[float, int, Figures]:
+        """Run a module of this package that times a library."""
         task_file, result_file = folder / "task.json", folder / "result.json"
-        task_file.write_text(json.dumps(task | {"requests": requests}))
-        argv = [sys.executable, "-m", "tokenmill.tools.bench.plain_generate", task_file, result_file]
-        gpus, _ = self._run(argv, Blueprint(self._blueprint.limits), folder)
+        task_file.write_text(json.dumps(task))
+        gpus, _ = self._run([sys.executable, "-m", f"{__package__}.{name}", task_file, result_file], blueprint, folder)
         result = json.loads(result_file.read_bytes())
         return result["output_tokens"] / result["generation_seconds"], gpus, result
 

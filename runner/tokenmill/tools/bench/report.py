@@ -36,7 +36,9 @@ def benchmark(job: Job, shape: Shape, against: Sequence[str] = ()) -> Report:
             elif name in BACKENDS or ":" in name:
                 resolve(change(workload.job, {"engine.backend": name}))
             else:
-                raise InvalidJob(f"--against {name}: choose from {', '.join((*BACKENDS, *TOOLS))}, or module:Class")
+                raise InvalidJob(
+                    f"--against {name}: choose from {', '.join(sorted({*BACKENDS, *TOOLS}))}, or module:Class"
+                )
 
         log.info("timing %s requests", number(workload.description["requests"]))
         ours = time_workload(workload, scratch / "ours")
