@@ -29,6 +29,7 @@ FP8 = {
     "tensor": {"quant_method": "fp8", "activation_scheme": "static"},
     "block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
 }
+NEVER_FP8 = ("mlp.gate", "linear_attn.in_proj_a", "linear_attn.in_proj_b")  # as in released checkpoints
 FIGURES = ("output_tokens", "reused_tokens", "generation_seconds")
 
 
@@ -51,20 +52,25 @@ def adapt(config, fp8):
     """The config as vLLM 0.26 takes it, and the options that stand in for libraries that are not installed."""
     text, options = config.get("text_config", config), {}
     quantization = FP8[fp8] if fp8 else config.get("quantization_config")
-    family = text["model_type"].removesuffix("_text")
+    family, layers = text["model_type"].removesuffix("_text"), "model.layers"
     if family.startswith("qwen3_5"):  # it knows these only as multimodal, and leaves their vision tower out
         name = "Qwen3_5MoeForConditionalGeneration" if family.endswith("moe") else "Qwen3_5ForConditionalGeneration"
-        config = {"architectures": [name], "model_type": family, "text_config": text}
-        if quantization:  # as in the released checkpoints: these are narrower than a block
-            layers = [f"model.language_model.layers.{index}." for index in range(text["num_hidden_layers"])]
-            parts = ("linear_attn.in_proj_a", "linear_attn.in_proj_b")
-            quantization = quantization | {"modules_to_not_convert": [a + b for a in layers for b in parts]}
+        config, layers = (
+            {"architectures": [name], "model_type": family, "text_config": text},
+            "model.language_model.layers",
+        )
         if not importlib.util.find_spec("flashinfer"):
             options["gdn_prefill_backend"] = "triton"
-    elif family == "gemma4":
-        config = text | {"architectures": ["Gemma4ForCausalLM"]}
+    elif family == "gemma4":  # transformers would turn the full layers' sizes into a form that 0.26 cannot read
+        config = text | {"architectures": ["Gemma4ForCausalLM"], "per_layer_config": None}
+        options["hf_overrides"] = {key: text[key] for key in ("global_head_dim", "num_global_key_value_heads")}
         if not importlib.util.find_spec("cutlass"):  # FlashAttention 4 needs it, and 3 has no heads of 512
             options["attention_backend"] = "TRITON_ATTN"
+    elif family == "glm4_moe_lite":
+        config = {"first_k_dense_replace": 1} | config
+    if quantization and quantization["quant_method"] == "fp8":
+        kept = [f"{layers}.{index}.{part}" for index in range(text["num_hidden_layers"]) for part in NEVER_FP8]
+        quantization = quantization | {"modules_to_not_convert": kept}
     return config | ({"quantization_config": quantization} if quantization else {}), options
 
 

@@ -270,10 +270,12 @@ def test_sampled_tokens_follow_the_distribution(backend, logits, option):
     floor = ranked[option["top_k"] - 1] if "top_k" in option else ranked[0] * option.get("min_p", 0)
     if "top_p" in option:
         floor = ranked[np.searchsorted(ranked.cumsum(), option["top_p"])]
-    kept = np.where(probabilities >= floor * (1 - MARGIN), probabilities, 0)
     count = 100 if "top_p" in option else 400
     lines = backend.generate(PROMPTS[1:2], option | {"n": count, "max_tokens": 1, "ignore_eos": True})
-    assert len({line["output_ids"][0] for line in lines}) > 1
+    drawn = list({line["output_ids"][0] for line in lines})
+    assert len(drawn) > 1
+    kept = np.where(probabilities >= floor, probabilities, 0)
+    kept[drawn] = np.where(probabilities >= floor * (1 - MARGIN), probabilities, 0)[drawn]  # rounding may let one in
     if "top_p" in option:  # the C++ decoder gives the last token only the part of its weight that is within top_p
         assert all(kept[line["output_ids"][0]] for line in lines)
     else:

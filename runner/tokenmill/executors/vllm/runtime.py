@@ -46,10 +46,10 @@ class _Started:
 class _Totals:
     """Takes the place of vLLM's own loggers, whose histograms cost time for every token."""
 
-    def __init__(self, kv_tokens: int | None) -> None:
+    def __init__(self) -> None:
         self.steps = self.generated_tokens = self.running = 0
         self.counters: Counter[str] = Counter()
-        self.gauges: dict[str, float] = {"kv_tokens": kv_tokens} if kv_tokens else {}
+        self.gauges: dict[str, float] = {}
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, **_: Any) -> None:
         self.running = scheduler_stats.num_running_reqs
@@ -72,11 +72,12 @@ class VllmRuntime:
         self._setup = setup
         self._engine = engine = load_llm(setup).llm_engine
         config, stated = engine.vllm_config, checkpoint_limits(setup)
-        self.limits = replace(stated, max_batch_size=config.scheduler_config.max_num_seqs)
-        if (fitted := config.model_config.max_model_len) < stated.max_sequence_tokens:
-            self.limits = self.limits.with_cache(fitted - 1)  # a prompt must leave room for one token
+        room = config.cache_config.kv_cache_size_tokens or stated.cache_tokens
+        if (context := config.model_config.max_model_len) < stated.max_sequence_tokens:  # lowered to fit the cache
+            room = context - 1
+        self.limits = replace(stated, max_batch_size=config.scheduler_config.max_num_seqs, cache_tokens=room)
         engine.input_processor.generation_config_fields = {}  # or min_tokens would hold back EOS ids that are not ours
-        self._totals = engine.logger_manager = _Totals(config.cache_config.kv_cache_size_tokens)
+        self._totals = engine.logger_manager = _Totals()
         self._grammars = Grammars(setup.model, stated.vocab_size) if setup.sampling.is_constrained else None
         self._started: dict[str, _Started] = {}
         self._replies: list[Reply] = []
