@@ -11,14 +11,17 @@ if TYPE_CHECKING:
     from tokenmill.api.tokens import Tokens
     from tokenmill.job.load import load_job
     from tokenmill.job.spec import Job
+    from tokenmill.rollout.model import CallFailed, Model
     from tokenmill.store.export import export_results
     from tokenmill.store.results import Result, Results, read_results
 
 __version__ = "0.1.0"
 __all__ = [
+    "CallFailed",
     "InvalidJob",
     "Job",
     "JobFailed",
+    "Model",
     "OpenExecutor",
     "Result",
     "Results",
@@ -40,6 +43,7 @@ _HOMES = {
     "api.tokens": ("Tokens",),
     "job.load": ("load_job",),
     "job.spec": ("Job",),
+    "rollout.model": ("CallFailed", "Model"),
     "store.export": ("export_results",),
     "store.results": ("Result", "Results", "read_results"),
 }

@@ -68,6 +68,12 @@ class ErrorCode(str, Enum):
     TIMEOUT = "timeout", "row"
     ENGINE_CRASH = "engine_crash", "row"
     NO_TOKEN = "no_token", "engine"
+    # Of a rollout's function.
+    ROLLOUT_ERROR = "rollout_error", "row"
+    BAD_RECORD = "bad_record", "row"
+    ROLLOUT_TIMEOUT = "rollout_timeout", "row"
+    TOO_MANY_CALLS = "too_many_calls", "row"
+    ROLLOUT_CRASH = "rollout_crash", "row"
 
     fault: Literal["row", "engine"]
 

@@ -20,7 +20,8 @@ def verify(out: OutFolder) -> None:
             lines.append("Run the job again to get the rest.")
         raise JobFailed("\n".join(lines))
     tally = scan.tally
+    dropped = f" and {count:,} dropped" if (count := tally.finish_reasons.get("dropped")) else ""
     print(
         f"Verified: {counted(tally.rows, 'row')} and {counted(tally.samples, 'sample')}, each once, "
-        f"in {counted(len(scan.sound), 'part')}; {counted(tally.error_rows, 'error row')}."
+        f"in {counted(len(scan.sound), 'part')}; {counted(tally.error_rows, 'error row')}{dropped}."
     )

@@ -8,7 +8,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
@@ -60,21 +60,27 @@ class Closed(BaseModel):
 
 Message = Submit | Cancel | Loaded | Poll | Broken | Closed
 Frame = tuple[Message, pa.RecordBatch | None]
-_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+Said = TypeVar("Said", bound=BaseModel)  # a rollout's worker has messages of its own
 
 
-class Channel:
+class Channel(Generic[Said]):
     """Sends and receives on threads of its own: neither end ever waits for the other."""
 
-    def __init__(self, connection: socket.socket, deliver: Callable[[Frame], None]) -> None:
-        self._connection, self._deliver = connection, deliver
+    def __init__(
+        self,
+        connection: socket.socket,
+        deliver: Callable[[tuple[Said | Closed, pa.RecordBatch | None]], None],
+        messages: TypeAdapter[Said],
+    ) -> None:
+        self._connection, self._deliver, self._messages = connection, deliver, messages
         self._outbox: queue.SimpleQueue[tuple[bytes, pa.RecordBatch | None] | None] = queue.SimpleQueue()
         self._sender = threading.Thread(target=self._send_all, daemon=True)
         self._receiver = threading.Thread(target=self._receive_all, daemon=True)
         self._sender.start()
         self._receiver.start()
 
-    def send(self, message: Message, batch: pa.RecordBatch | None = None) -> None:
+    def send(self, message: Said, batch: pa.RecordBatch | None = None) -> None:
         self._outbox.put((message.model_dump_json().encode(), batch))  # here, so that the caller hears if it fails
 
     def close(self, flush_seconds: float = 0) -> None:
@@ -99,7 +105,7 @@ class Channel:
                 while True:
                     head, body = map(self._read, _LENGTHS.unpack(self._read(_LENGTHS.size)))
                     batch = pa.ipc.open_stream(body).read_next_batch() if body else None
-                    self._deliver((_MESSAGE.validate_json(head), batch))
+                    self._deliver((self._messages.validate_json(head), batch))
         finally:
             self._deliver((Closed(), None))
 

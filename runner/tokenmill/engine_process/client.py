@@ -19,12 +19,14 @@ import pyarrow as pa
 from tokenmill.cluster.engine_command import engine_command
 from tokenmill.cluster.placement import Place
 from tokenmill.engine_process.channel import (
+    MESSAGE,
     SETUP_VARIABLE,
     Broken,
     Cancel,
     Channel,
     Frame,
     Loaded,
+    Message,
     Poll,
     Submit,
     encode_setup,
@@ -61,7 +63,7 @@ class EngineClient:
         """How many of them `stats` reflects."""
         self._settings, self._wake = setup.engine, wake
         self._inbox: queue.SimpleQueue[Frame] = queue.SimpleQueue()
-        self._channel: Channel | None = None
+        self._channel: Channel[Message] | None = None
         self._failure: EngineFailure | None = None
         self._clock = WatchClock()
         self._progressed_at, self._had_work = 0.0, False
@@ -138,7 +140,7 @@ class EngineClient:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             connection, _ = self._listener.accept()
-            self._channel = Channel(connection, self._deliver)
+            self._channel = Channel(connection, self._deliver, MESSAGE)
 
     def _deliver(self, frame: Frame) -> None:
         self._inbox.put(frame)

@@ -15,6 +15,7 @@ import traceback
 
 from tokenmill.engine_process.answer_scorer import AnswerScorer
 from tokenmill.engine_process.channel import (
+    MESSAGE,
     SETUP_VARIABLE,
     Broken,
     Cancel,
@@ -22,6 +23,7 @@ from tokenmill.engine_process.channel import (
     Closed,
     Frame,
     Loaded,
+    Message,
     Poll,
     decode_setup,
 )
@@ -37,7 +39,7 @@ _POLL_SECONDS = 0.05
 _IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its workers alive and notices dead ones
 
 
-def serve(executor: Executor, channel: Channel, inbox: Inbox[Frame], sampling: Sampling) -> None:
+def serve(executor: Executor, channel: Channel[Message], inbox: Inbox[Frame], sampling: Sampling) -> None:
     """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
     checker, scorer = CompletionChecker(sampling), AnswerScorer()
     in_flight = checker.in_flight
@@ -63,10 +65,10 @@ def serve(executor: Executor, channel: Channel, inbox: Inbox[Frame], sampling: S
             sent_at = time.monotonic()
 
 
-def _connect(path: str, inbox: Inbox[Frame]) -> Channel:
+def _connect(path: str, inbox: Inbox[Frame]) -> Channel[Message]:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
-    return Channel(connection, inbox.put)
+    return Channel(connection, inbox.put, MESSAGE)
 
 
 def main(socket_path: str) -> None:

@@ -271,9 +271,8 @@ def _depth(kind: pa.DataType) -> int:
 
 
 def _check_files(readers: list[tuple[InputFile, Reader]], layout: Layout) -> None:
-    prompt = (
-        None if layout.kind == "template" else split_path(next(iter(layout.prompt_columns)), layout.sources.names)[0]
-    )
+    is_one_column = layout.kind not in ("template", "rollout")
+    prompt = split_path(next(iter(layout.prompt_columns)), layout.sources.names)[0] if is_one_column else None
     for file, reader in readers:
         own = {field.name: plain_field(field) for field in reader.schema}
         for field, name in zip(layout.sources, layout.sources.names, strict=True):

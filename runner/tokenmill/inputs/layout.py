@@ -12,7 +12,7 @@ from tokenmill.inputs.template import Template, variable_name
 from tokenmill.job.diagnostics import did_you_mean
 from tokenmill.job.spec import RowSettings
 
-PromptKind = Literal["ids", "text", "chat", "json", "template"]
+PromptKind = Literal["ids", "text", "chat", "json", "template", "rollout"]
 
 # All are reserved in every job, so that a column called `logprobs` is never an earlier job's.
 RESULT_COLUMNS = frozenset(
@@ -42,7 +42,7 @@ class Layout:
     kind: PromptKind
     """A `json` prompt is ids, text or chat from row to row."""
     prompt_columns: dict[str, str]
-    """The prompt's one column, or a template's in the order of their use, by the name that the job knows them by."""
+    """The prompt's one column, a template's in the order of their use, or all for a rollout; by the job's names."""
     mask_column: str | None
     option_columns: dict[str, str]
     """The column of each sampling option that varies by row."""
@@ -77,7 +77,11 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
 
     chat = {option: require(name, f"input.chat_options.{option}") for option, name in job.input.chat_columns.items()}
 
-    if job.input.template is not None:
+    kind: PromptKind
+    if job.rollout:
+        prompt = {name: name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)}
+        kind, options = "rollout", {}
+    elif job.input.template is not None:
         variables = {variable_name(name): name for name in schema.names} | {
             name: name for name in schema.names if name.isidentifier()
         }
@@ -85,7 +89,7 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
         if unknown := [name for name in used if name not in variables]:
             raise _no_column(unknown[0], "input.template", list(variables))
         prompt = {name: variables[name] for name in used}
-        kind: PromptKind = "template"
+        kind = "template"
     else:
         taken = {MASK, "tools", *partition_keys, *options.values(), *chat.values()}
         column = job.input.column or _evident_prompt(schema, taken)

@@ -146,6 +146,8 @@ def _resolve_paths(layer: Document) -> None:
     for section, name in {("input", "path"), *_HUB_IDS_OR_FOLDERS, *_settings_of_type(Path)}:
         if isinstance(settings := layer.values.get(section), dict) and name in settings:
             settings[name] = resolve(settings[name], (section, name))
+    if isinstance(rollout := layer.values.get("rollout"), str) and ".py:" in rollout:
+        layer.values["rollout"] = resolve(rollout, ("rollout",))
 
 
 def _absolute(text: str, origin: Origin, key: Key) -> str:

@@ -1,8 +1,9 @@
 """The job as a whole."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from tokenmill.job.engine import Engine
 from tokenmill.job.io import Input, Output, PromptSettings, ResultSettings
@@ -19,6 +20,30 @@ class RowSettings(Section):
     output: ResultSettings = ResultSettings()
     engine: Engine
     sampling: Sampling = Sampling()
+    rollout: Annotated[str | None, Effect.RESOLVED] = None
+    """An async function that runs for each row, as `file.py:function` or `module:function`: see rollouts.md."""
+
+    @field_validator("rollout")
+    @classmethod
+    def _check_rollout(cls, rollout: str | None) -> str | None:
+        if rollout is not None and not re.fullmatch(r"(.+\.(py|json)|\w+(\.\w+)*):\w+", rollout):
+            raise ValueError("should be file.py:function or module:function")
+        return rollout
+
+    @model_validator(mode="after")
+    def _refuse_what_a_rollout_decides(self) -> "RowSettings":
+        if self.rollout is None:
+            return self
+        for name in ("column", "template", "pad_id"):
+            if self.input.uses(name):
+                raise ValueError(f"input.{name}: remove it, as a rollout makes its own prompts from the row")
+        for name in ("text", "include_prompt"):
+            if self.output.uses(name):
+                raise ValueError(f"output.{name}: remove it, as a rollout's results are what its function returns")
+        for section, columns in (("sampling", self.sampling.columns), ("input.chat_options", self.input.chat_columns)):
+            for name, column in columns.items():
+                raise ValueError(f"{section}.{name}: a rollout passes it to its calls, as in {name}=row[{column!r}]")
+        return self
 
 
 class Job(RowSettings):
@@ -34,6 +59,10 @@ class Job(RowSettings):
     """Reorder rows so that shared prefixes meet and costly work starts first. Results are the same either way."""
     max_error_rate: Annotated[float, Effect.NONE] = Field(0.01, ge=0, le=1)
     """A finished job with a larger share of error rows exits with status 3."""
+    rollout_timeout_seconds: Annotated[PositiveFloat, Effect.NONE] = 120
+    """A row whose rollout goes this long without calling the model or returning becomes an error row."""
+    rollout_max_calls: PositiveInt = 1000
+    """A row whose rollout makes more calls than this becomes an error row."""
 
 
 SECTIONS: dict[str, type[Section]] = {

@@ -18,6 +18,7 @@ from tokenmill.inputs.layout import RESULT_COLUMNS
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest
 from tokenmill.store.part import DamagedPart, Part, read_part
+from tokenmill.store.results import record_columns
 
 _PARTS_SEARCHED = 4
 _MOST_CHARACTERS = 1200
@@ -39,7 +40,9 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
         # Not every Arrow value has a Python form, and an example is not worth failing a job for.
         with suppress(DamagedPart, FileNotFoundError, ValueError, OverflowError):
             table = read_part(path, lambda part: _first_lines(part, manifest))
-            is_shown = pc.and_(pc.equal(table["sample"], 0), pc.not_equal(table["finish_reason"], "error"))
+            is_shown = pc.and_(
+                pc.equal(table["sample"], 0), pc.is_in(table["finish_reason"], pa.array(["stop", "length"]))
+            )
             candidates = pc.indices_nonzero(is_shown)
             lines += python_rows(table.take(candidates.take(pc.sort_indices(table["row"].take(candidates))[:count])))
     lines, folder = sorted(lines, key=lambda line: line["row"])[:count], manifest.tokenizer_folder
@@ -51,7 +54,7 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
 
 
 def _first_lines(part: Part, manifest: Manifest) -> pa.Table:
-    columns = _shown_columns(part.schema.names, manifest)
+    columns = _shown_columns(part.schema, manifest)
     return next(part.tables(list(columns))).select(list(columns)).rename_columns(list(columns.values()))
 
 
@@ -72,12 +75,13 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "..."
 
 
-def _shown_columns(names: list[str], manifest: Manifest) -> dict[str, str]:
-    """Of a template's columns, the first stands for the prompt."""
+def _shown_columns(schema: pa.Schema, manifest: Manifest) -> dict[str, str]:
+    """Of a template's columns, the first stands for the prompt, as a rollout's first field does for the answer."""
+    names, returned = schema.names, record_columns(schema)
     columns = {name: name for name in ("row", "sample", "finish_reason")}
-    columns["output_text" if "output_text" in names else "output_ids"] = "answer"
+    columns[returned[0] if returned else "output_text" if "output_text" in names else "output_ids"] = "answer"
     prompt = manifest.settings.get("input prompt", "").split(", ")[0]
-    prompt = f"source_{prompt}" if prompt in RESULT_COLUMNS else prompt
+    prompt = f"source_{prompt}" if prompt in {*RESULT_COLUMNS, *returned} else prompt
     return columns | ({prompt: "prompt"} if prompt in names else {})
 
 

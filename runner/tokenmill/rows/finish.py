@@ -134,7 +134,7 @@ class Finisher:
         }
         columns |= self._answers(lines, is_error, inputs, owner)
         for name in self._layout.carried:
-            columns[name] = _repeat(inputs[f"carried.{name}"], counts, owner)
+            columns[name] = repeat_for_samples(inputs[f"carried.{name}"], counts, owner)
         return pa.table([columns[name] for name in self.schema.names], schema=self.schema)
 
     def _answers(self, lines: pa.RecordBatch, is_error: Flags, inputs: pa.Table, owner: Ints) -> dict[str, Any]:
@@ -188,7 +188,7 @@ class Finisher:
         return [(self._sampling_of(text), np.array(group)) for text, group in groups.items()]
 
 
-def _repeat(column: pa.ChunkedArray, counts: Ints, owner: Ints) -> pa.ChunkedArray:
+def repeat_for_samples(column: pa.ChunkedArray, counts: Ints, owner: Ints) -> pa.ChunkedArray:
     """Each value once for each of its row's samples. Large values are shared among them, not copied."""
     if len(owner) == len(counts):
         return column

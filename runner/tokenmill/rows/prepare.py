@@ -32,7 +32,7 @@ class Prepared:
 
 def check_model_fits(job: RowSettings, layout: Layout, model: ModelFiles) -> None:
     """Refuse now what would fail every row."""
-    if not (layout.is_text or job.output.text or job.sampling.uses("stop")):
+    if job.rollout or not (layout.is_text or job.output.text or job.sampling.uses("stop")):
         return
     tokenizer = load_tokenizer(model)
     if job.input.chat_options and (layout.kind == "text" or isinstance(job.input.template, str)):

@@ -15,6 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.spec import Job
+from tokenmill.rollout.rollout import Rollout
 from tokenmill.runtime.dispatch import Load
 from tokenmill.runtime.options import Warmup
 from tokenmill.store.staging import Staging
@@ -30,6 +31,7 @@ class Assignment:
     setup: Setup
     blueprint: Blueprint
     layout: Layout
+    rollout: Rollout | None
     place: Place
     staging: Staging
     total_rows: int

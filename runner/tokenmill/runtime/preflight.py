@@ -14,6 +14,8 @@ from tokenmill.inputs.dataset import Dataset, open_dataset
 from tokenmill.inputs.files import find_files
 from tokenmill.job.spec import Job
 from tokenmill.report.format import counted
+from tokenmill.rollout.results import rollout_schema
+from tokenmill.rollout.rollout import Rollout, open_rollout
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
 from tokenmill.runtime.options import RunOptions
@@ -29,6 +31,7 @@ FIRST_ROWS = 1000
 class Preflight:
     dataset: Dataset
     resolved: Resolved
+    rollout: Rollout | None
     fingerprint: Fingerprint
     notes: tuple[str, ...]
     """What to tell the user if there is work to do."""
@@ -38,12 +41,14 @@ def preflight(job: Job, options: RunOptions, hosts: Sequence[RankHost]) -> Prefl
     dataset = open_input(job, overwrite=options.overwrite)
     resolved = resolve(job, hosts, overwrite=options.overwrite, streaming=options.streaming)
     setup, places = resolved.setup, resolved.places
-    _refuse_bad_beginning(job, dataset, Preparer(job, dataset.layout, setup.model, resolved.blueprint.limits))
-    fingerprint = fingerprint_of(job, resolved, dataset)
+    rollout = open_rollout(job, resolved.source, setup) if resolved.source else None
+    if rollout is None:
+        _refuse_bad_beginning(job, dataset, Preparer(job, dataset.layout, setup.model, resolved.blueprint.limits))
+    fingerprint = fingerprint_of(job, resolved, dataset, rollout)
     hardware = f"{counted(places[0].num_gpus, 'GPU')} each" if places[0].num_gpus else "the CPU"
     backend = f"backend {setup.engine.backend}, as {resolved.backend_reason}"
     note = f"{counted(len(places), 'replica')} on {hardware}; {backend}"
-    return Preflight(dataset, resolved, fingerprint, (note, *resolved.placement.notes))
+    return Preflight(dataset, resolved, rollout, fingerprint, (note, *resolved.placement.notes))
 
 
 def open_input(job: Job, *, overwrite: bool = False) -> Dataset:
@@ -52,9 +57,10 @@ def open_input(job: Job, *, overwrite: bool = False) -> Dataset:
     return open_dataset(job, files if overwrite else in_recorded_order(OutputFolder(job.output.path), files))
 
 
-def fingerprint_of(job: Job, resolved: Resolved, dataset: Dataset) -> Fingerprint:
-    schema = result_schema(job, dataset.layout)
-    return job_fingerprint(job, resolved.setup, resolved.dtype, resolved.blueprint.limits, dataset, schema)
+def fingerprint_of(job: Job, resolved: Resolved, dataset: Dataset, rollout: Rollout | None) -> Fingerprint:
+    layout, code = dataset.layout, resolved.source.digests() if resolved.source else None
+    schema = rollout_schema(rollout.record_schema, layout) if rollout else result_schema(job, layout)
+    return job_fingerprint(job, resolved.setup, resolved.dtype, resolved.blueprint.limits, dataset, schema, code)
 
 
 def _refuse_bad_beginning(job: Job, dataset: Dataset, preparer: Preparer) -> None:

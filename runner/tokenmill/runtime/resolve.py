@@ -1,7 +1,7 @@
 """Chooses a job's backend, inspects its engine and places its replicas, for every command and for the Python API."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tokenmill.checkpoint.files import locate_model
@@ -13,6 +13,8 @@ from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import Job
+from tokenmill.rollout.options import Usage
+from tokenmill.rollout.source import Source, read_source
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import recorded_backend
 
@@ -28,6 +30,8 @@ class Resolved:
     blueprint: Blueprint
     hosts: Sequence[RankHost]
     placement: Placement
+    source: Source | None = None
+    """The code of the job's rollout, whose options the engine is set up for."""
 
     @property
     def dtype(self) -> str:
@@ -48,9 +52,12 @@ def resolve(
     The hosts are by default this machine. With `weights=False`, a hub model's weights are not fetched.
     """
     began_with = None if overwrite else recorded_backend(OutputFolder(job.output.path))
-    return resolve_engine(
-        job.engine, job.sampling, hosts, job.replicas, streaming=streaming, weights=weights, began_with=began_with
+    source = read_source(job.rollout) if job.rollout else None
+    sampling = Usage.of(source).sampling(job.sampling) if source else job.sampling
+    resolved = resolve_engine(
+        job.engine, sampling, hosts, job.replicas, streaming=streaming, weights=weights, began_with=began_with
     )
+    return replace(resolved, source=source)
 
 
 def resolve_engine(

@@ -49,7 +49,7 @@ class ResultCounts(BaseModel):
     def of(cls, results: pa.Table) -> "ResultCounts":
         results = results.select(_TALLIED_COLUMNS)
         is_first, is_error = _is_first_sample(results), _is_error(results)
-        prompt_lengths = _floats(results["num_prompt_tokens"])
+        prompt_lengths, output_lengths = _floats(results["num_prompt_tokens"]), _floats(results["num_output_tokens"])
         return cls(
             rows=is_first.sum(),
             samples=len(results),
@@ -59,7 +59,7 @@ class ResultCounts(BaseModel):
             },
             errors=_error_causes(results.filter(is_first & is_error)),
             prompt_lengths=Histogram.of(prompt_lengths[is_first & ~is_error]),
-            output_lengths=Histogram.of(_floats(results["num_output_tokens"])[~is_error]),
+            output_lengths=Histogram.of(output_lengths[~is_error | (output_lengths > 0)]),  # a rollout may fail late
         )
 
     def __add__(self, other: "ResultCounts") -> "ResultCounts":

@@ -20,7 +20,7 @@ from tokenmill.inputs.columns import python_rows
 from tokenmill.store.destination import Destination
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.part import PARQUET_OPTIONS
-from tokenmill.store.results import Results
+from tokenmill.store.results import Results, record_columns
 
 _BY_POSITION = (".csv", ".npy")
 _NPY_BLOCK_IDS = 1 << 22
@@ -32,6 +32,7 @@ def export_results(
     *,
     pad_id: int = -1,
     partial: bool = False,
+    dropped: bool = False,
     overwrite: bool = False,
 ) -> Results:
     """Write `file`, a path or a URL, in the format that its name ends in. It appears whole or not at all."""
@@ -51,7 +52,9 @@ def export_results(
         raise InvalidJob(f"{target.shown} exists. Choose another name, or pass --overwrite")
     if not -(2**31) <= pad_id < 2**31:
         raise InvalidJob(f"the pad id {pad_id} does not fit into int32")
-    results = Results(folder, partial=partial, scratch=target.scratch)
+    results = Results(folder, partial=partial, dropped=dropped, scratch=target.scratch)
+    if suffix in _BY_POSITION and record_columns(results.schema):
+        raise InvalidJob(f"a {suffix} file holds token ids, and these are a rollout's records. Use .parquet or .jsonl")
     if suffix in _BY_POSITION and not results.is_complete:
         raise InvalidJob(f"a {suffix} file has no row numbers, so it needs a finished job. Use .parquet or .jsonl")
     with target.writing() as sink:

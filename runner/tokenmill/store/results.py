@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.inputs.columns import python_rows
+from tokenmill.inputs.layout import RESULT_COLUMNS
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
 from tokenmill.store.ordering import in_input_order
@@ -19,6 +21,7 @@ from tokenmill.store.stale import retry_if_stale
 
 _BATCH_BYTES = 2 << 20
 _ORDER = ("row", "sample")
+RECORD_KEY = b"tokenmill.record"
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,10 @@ class Result:
 
     row: int
     sample: int
-    finish_reason: Literal["stop", "length", "error"]
-    output_ids: list[int] | None
-    num_prompt_tokens: int | None
-    num_output_tokens: int | None
+    finish_reason: Literal["stop", "length", "error", "dropped"]
+    output_ids: list[int] | None = None
+    num_prompt_tokens: int | None = None
+    num_output_tokens: int | None = None
     output_text: str | None = None
     error_code: str | None = None
     error: str | None = None
@@ -43,6 +46,9 @@ class Result:
     prompt_top_logprobs: list[list[float] | None] | None = None
     source: dict[str, Any] = field(default_factory=dict)
     """The columns carried over from the input."""
+    record: dict[str, Any] | None = None
+    """What a rollout returned."""
+    num_calls: int | None = None
 
 
 class Results:
@@ -51,11 +57,15 @@ class Results:
     Of a running job, they are the rows that were committed when they were opened.
     """
 
-    def __init__(self, out: OutputFolder, *, partial: bool = False, scratch: Path | None = None) -> None:
+    def __init__(
+        self, out: OutputFolder, *, partial: bool = False, dropped: bool = False, scratch: Path | None = None
+    ) -> None:
         manifest = read_manifest(out)
         self.path = out.path
         self._out, self._scratch = out, scratch
         self._scan = manifest.scan(out.parts(), check_bytes=0)
+        self.left_out = 0 if dropped else self._scan.tally.finish_reasons.get("dropped", 0)
+        """The rows for which a rollout returned nothing, unless they were asked for."""
         if self._scan.faults:
             raise _damaged(*self._scan.faults.popitem())
         if not self.num_rows or not (partial or self.is_complete):
@@ -71,7 +81,7 @@ class Results:
 
     @property
     def num_rows(self) -> int:
-        """Input rows, error rows included. `len` counts their samples."""
+        """Input rows, error rows and dropped ones included. `len` counts their samples."""
         return self._scan.tally.rows
 
     @property
@@ -87,17 +97,25 @@ class Results:
             return None
 
     def __len__(self) -> int:
-        return self._scan.tally.samples
+        return self._scan.tally.samples - self.left_out
 
     def __iter__(self) -> Iterator[Result]:
-        own = [each.name for each in fields(Result) if each.name != "source" and each.name in self.schema.names]
+        returned = record_columns(self.schema)
+        own = RESULT_COLUMNS.intersection(self.schema.names).difference(returned)
+        own |= {"num_calls"} if returned else set()
         for batch in self.batches():
             for line in python_rows(batch, keep_nulls=True):
-                yield Result(**{name: line.pop(name) for name in own}, source=line)
+                record = {name: line.pop(name) for name in returned}
+                has_record = record and line["finish_reason"] == "stop"
+                yield Result(
+                    **{name: line.pop(name) for name in own}, source=line, record=record if has_record else None
+                )
 
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         """Everything at once, in memory."""
-        return pa.concat_tables(self.tables(columns))
+        return pa.concat_tables(
+            list(self.tables(columns)) or [self.schema.empty_table().select(columns or self.schema.names)]
+        )
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
         """A few megabytes at a time."""
@@ -122,8 +140,10 @@ class Results:
             try:
                 part = read_part(path, Part.in_memory)
                 part.check()
-                for table in part.tables(list(dict.fromkeys([*names, "row"]))):
+                for table in part.tables(list(dict.fromkeys([*names, "row", "finish_reason"]))):
                     was_there = self._scan.committed.contains(table["row"].to_numpy())
+                    if self.left_out:
+                        was_there &= pc.not_equal(table["finish_reason"], "dropped").to_numpy()
                     if was_there.any():
                         num_lines += int(was_there.sum())
                         yield (table if was_there.all() else table.filter(was_there)).select(names)
@@ -137,9 +157,17 @@ class Results:
             )
 
 
-def read_results(out: str | PathLike[str], *, partial: bool = False) -> Results:
-    """Open a job's output folder. An unfinished job is refused unless `partial` is set."""
-    return Results(OutputFolder(Path(out)), partial=partial)
+def read_results(out: str | PathLike[str], *, partial: bool = False, dropped: bool = False) -> Results:
+    """Open a job's output folder. An unfinished job is refused unless `partial` is set.
+
+    The rows for which a rollout returned nothing are left out unless `dropped` is set.
+    """
+    return Results(OutputFolder(Path(out)), partial=partial, dropped=dropped)
+
+
+def record_columns(schema: pa.Schema) -> list[str]:
+    """Those that a rollout returned. A plain job has none."""
+    return list(json.loads((schema.metadata or {}).get(RECORD_KEY, "[]")))
 
 
 def _damaged(part: Path, fault: str) -> JobFailed:

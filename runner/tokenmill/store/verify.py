@@ -32,7 +32,9 @@ def verify_output(out: OutputFolder) -> tuple[PartScan, list[str]]:
 def _samples_per_row(manifest: Manifest) -> int | None:
     """None where it varies by row."""
     sampling = manifest.job["sampling"]
-    return (sampling["n"] or sampling["beam_width"]) if {"n", "beam_width"}.isdisjoint(sampling["columns"]) else None
+    if manifest.job.get("rollout") or not {"n", "beam_width"}.isdisjoint(sampling["columns"]):
+        return None
+    return int(sampling["n"] or sampling["beam_width"])
 
 
 def _check_samples(part: Part, samples_per_row: int | None) -> None:

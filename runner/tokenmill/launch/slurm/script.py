@@ -15,6 +15,7 @@ from tokenmill.cluster.placement import RankHost
 from tokenmill.engine_process.reaper import SCRATCH_VARIABLE
 from tokenmill.errors import InvalidJob
 from tokenmill.job.spec import Job
+from tokenmill.rollout.source import Source
 from tokenmill.runtime import timeouts
 from tokenmill.runtime.control import ControlFolder
 from tokenmill.store.claim import SUBMISSION_VARIABLE
@@ -73,6 +74,8 @@ class Submission:
     environment: Mapping[str, str] = field(default_factory=dict)
     first_options: Sequence[str] = ()
     """Options of `tokenmill run` that hold only until an attempt has begun, such as --overwrite."""
+    source: Source | None = None
+    """The code of its rollout."""
 
     @property
     def out(self) -> OutputFolder:

@@ -1,6 +1,7 @@
 """Checks a job, freezes it in its output folder, and queues it on Slurm."""
 
 import logging
+import re
 import secrets
 import shutil
 import time
@@ -21,15 +22,19 @@ from tokenmill.job.io import is_url
 from tokenmill.job.load import dump_job
 from tokenmill.job.spec import Job
 from tokenmill.launch.slurm.script import Allocation, Submission, allocated_hosts, batch_script, sbatch_options
+from tokenmill.rollout.rollout import open_rollout
+from tokenmill.rollout.source import Source
 from tokenmill.rows.prepare import check_model_fits
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.preflight import preflight
 from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.changes import check_output
-from tokenmill.store.redact import redact
+from tokenmill.store.redact import HIDDEN, redact
 from tokenmill.store.staging import explain_write_error
 
 log = logging.getLogger(__name__)
+
+_LOOKS_RANDOM = re.compile(r"[A-Za-z0-9]{16}")  # in code, `key` and `token` mostly name something else
 
 
 def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retry_errors: bool = False) -> Submission:
@@ -37,6 +42,8 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
     _refuse_secrets(job)
     resolved = _resolve(job, overwrite)
     allocation, model = Allocation.of(job, resolved.blueprint.world_size), resolved.setup.model
+    if source := resolved.source:
+        _refuse_secrets_in(source)
     for name, path in (("image", job.slurm.image), ("python", None if job.slurm.container else job.slurm.python)):
         if path and path.startswith("/") and not Path(path).exists():
             log.warning("slurm.%s: there is no %s here, and the job will fail unless the nodes have it", name, path)
@@ -45,12 +52,15 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
         job = _with_input_from_the_cache(job)
         checked = preflight(job, RunOptions(overwrite=overwrite), resolved.hosts)
         check_output(job, checked.fingerprint, checked.dataset.num_rows, overwrite=overwrite)
-    elif not dry_run:
-        locate_model(job.engine)
+    else:
+        if source:
+            open_rollout(job, source, resolved.setup)
+        if not dry_run:
+            locate_model(job.engine)
 
     if model.hub_commit:
         job = job.model_copy(update={"engine": job.engine.model_copy(update={"revision": model.hub_commit})})
-    folders_read = _folders_read(job, model)
+    folders_read = [*_folders_read(job, model), *sorted(source.folders() if source else ())]
     return Submission(
         job=job,
         name=f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}",
@@ -59,6 +69,7 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
         folders_read=folders_read,
         environment=_hub_settings(job, folders_read),
         first_options=["--overwrite"] * overwrite + ["--retry-errors"] * retry_errors,
+        source=source,
     )
 
 
@@ -73,7 +84,11 @@ def queue(submission: Submission) -> str:
     try:
         out.create()
         submission.folder.mkdir(parents=True, mode=0o755)  # the script runs what is put here
-        submission.job_file.write_text(dump_job(submission.job), encoding="utf-8")
+        job = submission.job
+        if source := submission.source:
+            (saved := submission.folder / "rollout.json").write_text(source.model_dump_json(), encoding="utf-8")
+            job = job.model_copy(update={"rollout": f"{saved}:{source.function}"})
+        submission.job_file.write_text(dump_job(job), encoding="utf-8")
         submission.script_file.write_text(script)
     except OSError as error:
         raise explain_write_error(error, out.path) from error
@@ -94,6 +109,15 @@ def _refuse_secrets(job: Job) -> None:
                     f"{section}.{name} seems to hold a secret, and the submitted job is kept in the output folder. "
                     "Export it in your shell, whose environment the job inherits, or `source` a private file"
                 )
+
+
+def _refuse_secrets_in(source: Source) -> None:
+    for place, name, value in source.named_strings():
+        if _LOOKS_RANDOM.search(value) and redact({name: value}) == {name: HIDDEN}:
+            raise InvalidJob(
+                f"rollout: {place}: {name} seems to hold a secret, and the code is kept in the output folder. "
+                "Export it in your shell, whose environment the job inherits, and read it from os.environ"
+            )
 
 
 def _resolve(job: Job, overwrite: bool) -> Resolved:

@@ -100,8 +100,9 @@ class Coordinator:
             log.info("resuming, with %s of %s done", f"{done:,}", counted(num_rows, "row"))
         for note in checked.notes:
             log.info("%s", note)
-        shared = (self._job, checked.resolved.setup, checked.resolved.blueprint, checked.dataset.layout)
-        for rank, place in enumerate(checked.resolved.placement.places):
+        resolved = checked.resolved
+        shared = (self._job, resolved.setup, resolved.blueprint, checked.dataset.layout, checked.rollout)
+        for rank, place in enumerate(resolved.placement.places):
             if place:
                 assignment = Assignment(
                     *shared, place, attempt.staging(rank), num_rows, self._options.warmup, attempt.manifest.began_at

@@ -28,6 +28,7 @@ from tokenmill.runtime.messages import (
 from tokenmill.runtime.outcome import as_failure
 from tokenmill.runtime.replica.pipeline import Pipeline, PromptPipeline
 from tokenmill.runtime.replica.restarting_engine import RestartingEngine
+from tokenmill.runtime.replica.rollouts import RolloutPipeline
 from tokenmill.stats.recorder import ReplicaRecorder
 from tokenmill.store.fingerprint import model_files
 from tokenmill.store.writer import PartWriter
@@ -40,6 +41,10 @@ ASK_AGAIN_SECONDS = 0.2
 
 def serve(inbox: Inbox[ToReplica], send: Callable[[ToCoordinator], None]) -> None:
     """A rank's replica thread. A rank that runs no replica gets no assignment, and only waits to be stopped."""
+
+    def warn(text: str) -> None:
+        send(Notice(text))
+
     failure = None
     with ExitStack() as engine_stack:  # the engine closes last, while the coordinator is already writing the statistics
         try:
@@ -49,9 +54,13 @@ def serve(inbox: Inbox[ToReplica], send: Callable[[ToCoordinator], None]) -> Non
                 gpus = [gpu.identity for gpu in place.gpus]
                 recorder = ReplicaRecorder(assignment.staging, place.replica, place.nodes[0], gpus, place.num_gpus)
                 with closing(recorder):
-                    engine = RestartingEngine(assignment, recorder, inbox.wake, warn=lambda text: send(Notice(text)))
+                    engine = RestartingEngine(assignment, recorder, inbox.wake, warn)
                     engine_stack.callback(engine.close, timeouts.ENGINE_CLOSE)
-                    pipeline = PromptPipeline(assignment.job, assignment.layout, assignment, engine)
+                    pipeline: Pipeline = (
+                        RolloutPipeline(assignment, engine, inbox.wake, warn)
+                        if assignment.rollout
+                        else PromptPipeline(assignment.job, assignment.layout, assignment, engine)
+                    )
                     engine_stack.callback(pipeline.close)
                     writer = PartWriter(assignment.staging, pipeline.schema, assignment.job.output, files)
                     Replica(assignment, engine, pipeline, writer, inbox, send).run()

@@ -68,7 +68,7 @@ def make_workload(job: Job, shape: Shape, folder: Path) -> Workload:
     """Any rows that have to be written go in `folder`."""
     settings: dict[str, Any] = {"max_error_rate": 1, "output.path": folder / "unused"}
     if shape.input_len:
-        settings |= {"sampling.columns": {}, "sampling.min_tokens": None, "sampling.ignore_eos": True}
+        settings |= {"sampling.columns": {}, "sampling.min_tokens": None, "sampling.ignore_eos": True, "rollout": None}
     if shape.output_len:
         columns = {} if shape.input_len else job.sampling.columns
         columns = {option: name for option, name in columns.items() if option not in ("max_tokens", "ignore_eos")}
@@ -144,6 +144,6 @@ def _sample_settings(dataset: Dataset, folder: Path) -> dict[str, Any]:
     return {
         "input.path": folder,
         "input.format": None,
-        "input.column": None if layout.kind == "template" else input_name[layout.prompt_column],
+        "input.column": None if layout.kind in ("template", "rollout") else input_name[layout.prompt_column],
         "sampling.columns": {option: input_name[name] for option, name in layout.option_columns.items()},
     }

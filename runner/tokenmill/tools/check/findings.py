@@ -16,6 +16,7 @@ from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.spec import Job
 from tokenmill.launch.slurm.script import allocated_hosts
+from tokenmill.rollout.rollout import Rollout, open_rollout
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
 from tokenmill.runtime.preflight import fingerprint_of, open_input
@@ -59,9 +60,40 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
     else:  # a job that insists on GPUs may be meant for another machine
         hosts = partial(local_hosts, RankHost.here("cpu" if job.engine.device == "cpu" else "auto"), job.replicas)
     resolved = resolve(job, hosts, weights=os.path.isdir(job.engine.model))
-    setup, model, blueprint = resolved.setup, resolved.setup.model, resolved.blueprint
-    placement = _placement(resolved, on_cluster)
+    setup, placement = resolved.setup, _placement(resolved, on_cluster)
+    rollout = open_rollout(job, resolved.source, setup) if resolved.source else None
+    return {
+        "rows": dataset.num_rows,
+        "files": len(dataset.files),
+        "model": job.engine.model,
+        "backend": setup.engine.backend,
+        "backend_reason": resolved.backend_reason,
+        "context_tokens": resolved.blueprint.limits.max_sequence_tokens,
+        "eos_ids": list(setup.model.eos_ids),
+        "placement": placement,
+        **(_rollout(rollout, dataset) if rollout else _prompts(job, resolved, dataset, placement, rate, sample_rows)),
+        "output_problem": _output_problem(job, resolved, dataset, rollout),
+    }
 
+
+def _rollout(rollout: Rollout, dataset: Dataset) -> Findings:
+    """Its prompts are not known until it runs."""
+    source = rollout.load.source
+    return {
+        "rollout": {
+            "function": source.function,
+            "files": [file.path for file in source.files.values()],
+            "input_columns": list(dataset.layout.prompt_columns),
+            "options": rollout.load.options,
+            "record": {field.name: str(field.type) for field in rollout.record_schema},
+        }
+    }
+
+
+def _prompts(
+    job: Job, resolved: Resolved, dataset: Dataset, placement: Findings, rate: Rate | None, sample_rows: int | None
+) -> Findings:
+    model, blueprint = resolved.setup.model, resolved.blueprint
     tokenizer = load_tokenizer(model) if model.tokenizer_folder else None
     preparer = Preparer(job, dataset.layout, model, blueprint.limits)
     sample_rows = sample_rows or (SAMPLE_ROWS_OF_TEXT if dataset.layout.is_text else dataset.num_rows)
@@ -70,16 +102,8 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
     totals = Counter({name: round(total * scale) for name, total in scan.totals.items()})
     folder = next(path for path in (job.output.path, *job.output.path.parents) if path.exists())
     return {
-        "rows": dataset.num_rows,
         "examined_rows": scan.num_rows,
-        "files": len(dataset.files),
         "prompt": {"kind": dataset.layout.kind, "columns": list(dataset.layout.prompt_columns)},
-        "model": job.engine.model,
-        "backend": setup.engine.backend,
-        "backend_reason": resolved.backend_reason,
-        "context_tokens": blueprint.limits.max_sequence_tokens,
-        "eos_ids": list(model.eos_ids),
-        "placement": placement,
         **_describe_rows(scan, tokenizer, scale),
         "truncated_rows": totals["truncated_rows"],
         "prompt_tokens": totals["prompt_tokens"],
@@ -87,7 +111,6 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         "max_disk_bytes": _disk_bytes(job, dataset, totals),
         "free_disk_bytes": shutil.disk_usage(folder).free,
         "time": rate and _time(rate, totals["output_tokens"], dataset.num_rows, placement),
-        "output_problem": _output_problem(job, resolved, dataset),
     }
 
 
@@ -155,10 +178,10 @@ def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: Findings
     }
 
 
-def _output_problem(job: Job, resolved: Resolved, dataset: Dataset) -> str | None:
+def _output_problem(job: Job, resolved: Resolved, dataset: Dataset, rollout: Rollout | None) -> str | None:
     """Why the job cannot resume the results that are there."""
     try:
-        check_output(job, fingerprint_of(job, resolved, dataset), dataset.num_rows)
+        check_output(job, fingerprint_of(job, resolved, dataset, rollout), dataset.num_rows)
     except InvalidJob as error:
         return str(error)
     return None

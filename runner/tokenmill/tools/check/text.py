@@ -35,6 +35,8 @@ def describe(findings: Findings) -> str:
         "Time": _time,
         "Warning": _warnings,
     }
+    if "rollout" in findings:
+        sections = {"Rollout": _rollout, "Engine": _engine, "Placement": _placement, "Warning": _warnings}
     return "\n".join(
         f"{'' if index else title:15}{printable(line, 2000)}".rstrip()
         for title, lines in sections.items()
@@ -47,6 +49,15 @@ def _input(findings: Findings) -> Iterator[str]:
     yield f"{counted(findings['rows'], 'row')} in {counted(findings['files'], 'file')}; the prompt is {prompt}"
     if findings["examined_rows"] < findings["rows"]:
         yield f"The counts below are estimates from {counted(findings['examined_rows'], 'row')}; --sample takes more."
+
+
+def _rollout(findings: Findings) -> Iterator[str]:
+    rollout = findings["rollout"]
+    yield f"{rollout['function']}, from {', '.join(rollout['files'])}"
+    yield f"It gets {counted(findings['rows'], 'row')} with {', '.join(rollout['input_columns'])}."
+    yield f"Its calls may set {', '.join(rollout['options']) or 'no option'}."
+    yield f"It returns {', '.join(f'{name} ({kind})' for name, kind in rollout['record'].items())}."
+    yield "It was imported, but not run. To try it on a few rows, run the job with --set input.limit=10."
 
 
 def _engine(findings: Findings) -> Iterator[str]:
@@ -118,10 +129,10 @@ def _time(findings: Findings) -> Iterator[str]:
 
 
 def _warnings(findings: Findings) -> Iterator[str]:
-    for sign, count in findings["signs"].items():
+    for sign, count in findings.get("signs", {}).items():
         yield f"{number(count)} of the prompts {_SIGNS[sign]}"
     if unused := findings["placement"]["unused_gpus"]:
         yield f"{counted(unused, 'GPU')} would be left unused."
-    if findings["max_disk_bytes"] > findings["free_disk_bytes"]:
+    if findings.get("max_disk_bytes", 0) > findings.get("free_disk_bytes", 0):
         yield "The results may not fit on the disk."
     yield from (findings["output_problem"] or "").splitlines()
