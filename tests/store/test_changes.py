@@ -201,7 +201,6 @@ def test_an_input_file_may_change_until_a_row_from_it_or_after_it_is_committed(t
         (["sampling.n=3", "sampling.temperature=1"], "sampling.max_tokens=12"),
         ([], "engine.max_sequence_tokens=48"),
         (["input.too_long=keep_start"], "engine.max_sequence_tokens=48"),
-        (["input.too_long=keep_start"], "engine.max_sequence_tokens=24"),
         (["sampling.max_tokens={column: id}"], "engine.max_sequence_tokens=48"),
         ([], "input.too_long=keep_end"),
         (["input.too_long=keep_end"], "input.too_long=keep_start"),
@@ -243,6 +242,30 @@ def test_a_real_run_redoes_what_its_loaded_cache_had_truncated(tmp_path):
     assert read_rows(tmp_path / "out") == fresh_rows(job, "engine.kv_tokens=64")
 
 
+@pytest.mark.slow
+def test_a_real_model_ends_as_a_fresh_run_after_each_change(tmp_path, tiny_model):
+    sampling = {"max_tokens": 6, "temperature": 1, "n": 2, "stop_ids": list(range(3, 40))}
+    engine = {"model": tiny_model, "device": "cpu", "kv_tokens": 32}
+    prompts = [ids * 3 for ids in random_prompts(40)]
+    job = write_job(
+        tmp_path, prompts, engine=engine, sampling=sampling, input={"too_long": "keep_end"}, max_error_rate=1
+    )
+    tokenmill("run", job)
+    for change in (
+        ["--set", "sampling.max_tokens=9"],
+        ["--set", "sampling.max_tokens=9", "--set", "engine.kv_tokens=512"],
+    ):
+        assert "finished rows again" in tokenmill("run", job, *change)
+        tokenmill("run", job, *change, "--set", f"output.path={tmp_path / 'fresh'}", "--overwrite")
+        assert read_rows(tmp_path / "out") == read_rows(tmp_path / "fresh") != []
+
+
+def test_a_smaller_context_that_holds_every_answer_is_no_change(tmp_path):
+    job = make_job(tmp_path, engine={"max_sequence_tokens": 512})
+    run_here(job, "input.limit=30")
+    assert run_here(job, "engine.max_sequence_tokens=70", "engine.kv_tokens=68") == list(range(30, 40))
+
+
 def test_tuning_the_engine_runs_no_truncated_row_again(tmp_path):
     job = make_job(tmp_path, input={"too_long": "keep_end"})
     run_here(job)
@@ -254,11 +277,13 @@ def test_tuning_the_engine_runs_no_truncated_row_again(tmp_path):
     [
         ([], "sampling.max_tokens=7", "sampling.max_tokens was 8 and is now 7; it may only rise"),
         ([], "input.max_row_mb=1", "input.max_row_mb was 16.0 and is now 1.0; it may only rise"),
+        ([], "engine.max_sequence_tokens=24", r"was 32 and is now 24; \d+ of the finished rows need more"),
+        ([], "engine.kv_tokens=24", r"was unset and is now 24; \d+ of the finished rows need more"),
         (["sampling.beam_width=2"], "sampling.max_tokens=9", "any beam search"),
         (["sampling.beam_width=2"], "engine.max_sequence_tokens=64", "any beam search"),
     ],
 )
-def test_a_bound_whose_effect_the_results_do_not_show_is_refused(tmp_path, before, after, named):
+def test_a_bound_that_costs_answers_or_whose_effect_does_not_show_is_refused(tmp_path, before, after, named):
     job = make_job(tmp_path)
     run_here(job, *before)
     assert_refused(job, *before, after, named=named)

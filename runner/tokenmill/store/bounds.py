@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +15,10 @@ from tokenmill.errors import ErrorCode
 from tokenmill.job.engine import Engine
 from tokenmill.job.section import Effect
 from tokenmill.job.spec import Job
-from tokenmill.store.part import Part
+from tokenmill.store.part import DamagedPart, Part, read_part
 from tokenmill.store.rows import Rows
+from tokenmill.store.scan import ahead
 
-_COLUMNS = ["row", "finish_reason", "error_code", "num_prompt_tokens", "num_output_tokens"]
 _CONTEXT = "the context (engine.max_sequence_tokens)"
 _LONGEST_PROMPT = "the longest prompt that the engine takes"
 
@@ -26,7 +27,7 @@ class Bounds(BaseModel):
     max_tokens: int
     max_prompt_tokens: int
     context_tokens: int
-    """This and the last are the blueprint's. They are 0 where format version 1 did not record them."""
+    """This and `max_prompt_tokens` are the blueprint's. They are 0 where format version 1 did not record them."""
     too_long: str
     max_row_mb: float
     timeout_seconds: float | None
@@ -63,6 +64,22 @@ class Bounds(BaseModel):
         }
 
 
+class _Lines(NamedTuple):
+    """Of a part. `prompt` and `answer` are in tokens."""
+
+    row: Rows
+    prompt: Rows
+    answer: Rows
+    finish_reason: pa.ChunkedArray
+    error_code: pa.ChunkedArray
+
+    @classmethod
+    def of(cls, part: Part) -> "_Lines":
+        numbers, texts = ["row", "num_prompt_tokens", "num_output_tokens"], ["finish_reason", "error_code"]
+        table = pa.concat_tables(part.tables(numbers + texts))
+        return cls(*(table[name].fill_null(0).to_numpy() for name in numbers), *(table[name] for name in texts))
+
+
 class BoundsChange:
     """From the bounds under which the parts were written to those of the job now."""
 
@@ -73,6 +90,8 @@ class BoundsChange:
         if not old.max_prompt_tokens and old.context_tokens == new.context_tokens:
             old = old.model_copy(update={"max_prompt_tokens": new.max_prompt_tokens})
         self._old, self._new, self._sampling, self._row_options = old, new, job.sampling, set(row_options)
+        self._budget = math.inf if "max_tokens" in row_options else new.max_tokens
+        self._is_tighter = _room(new) < (_room(old) or math.inf) or new.max_prompt_tokens < old.max_prompt_tokens
         before, now = old.by_name(), new.by_name()
         self.changes = {
             name: f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
@@ -80,8 +99,8 @@ class BoundsChange:
             if before.get(name) != now.get(name) and not (name == _LONGEST_PROMPT and before[_CONTEXT] != now[_CONTEXT])
         }
 
-    def refusals(self) -> list[str]:
-        """The changes for which the results do not show which rows would differ."""
+    def refusals(self, parts: list[Path]) -> list[str]:
+        """The changes that would cost good answers, and those for which the results do not show which rows differ."""
         old, new, why = self._old, self._new, {}
         if new.max_row_mb < old.max_row_mb:
             why["input.max_row_mb"] = "it may only rise"
@@ -91,6 +110,9 @@ class BoundsChange:
             why["sampling.max_tokens"] = "the results are only scores"
         if self._sampling.beam_width > 1 or "beam_width" in self._row_options:
             why |= dict.fromkeys(("sampling.max_tokens", _CONTEXT), "that can change the winner of any beam search")
+        if self._is_tighter and (count := sum(found.result() for _, found in ahead(self._count_outgrown, parts))):
+            reason = f"{count:,} of the finished rows need more"
+            why |= dict.fromkeys((_CONTEXT, _LONGEST_PROMPT, "engine.kv_tokens"), reason)
         return [f"{self.changes[name]}; {reason}" for name, reason in why.items() if name in self.changes]
 
     def affected_rows(self, part: Part) -> Rows:
@@ -100,44 +122,49 @@ class BoundsChange:
         is_resized |= loaded is not None and old.cache != new.cache
         context = loaded.max_sequence_tokens if loaded else old.context_tokens
         room = min(context, loaded.cache_tokens) if loaded else context
-        is_longer, is_tighter = new.max_tokens > old.max_tokens, _room(new) < (_room(old) or math.inf)
-        is_refitted = is_resized or is_tighter or old.too_long != new.too_long
+        is_longer = new.max_tokens > old.max_tokens
+        is_refitted = is_resized or self._is_tighter or old.too_long != new.too_long
 
-        lines = pa.concat_tables(part.tables(_COLUMNS))
-        rows, prompt, answer = (_numbers(lines, name) for name in ("row", "num_prompt_tokens", "num_output_tokens"))
+        lines = _Lines.of(part)
         may_pass_now = {
             ErrorCode.PROMPT_TOO_LONG: is_refitted,
             ErrorCode.KV_CACHE_TOO_SMALL: is_resized or old.cache != new.cache,
+            ErrorCode.REJECTED: is_resized or old.cache != new.cache,
             ErrorCode.BAD_OPTION: is_longer and "min_tokens" in self._row_options,
             ErrorCode.ROW_TOO_LARGE: new.max_row_mb > old.max_row_mb,
             ErrorCode.TEMPLATE_ERROR: new.max_row_mb > old.max_row_mb,
             ErrorCode.TIMEOUT: (new.timeout_seconds or math.inf) > (old.timeout_seconds or math.inf),
         }
-        affected = _is_in(lines["error_code"], [str(code) for code, may_pass in may_pass_now.items() if may_pass])
+        affected = _is_in(lines.error_code, *(str(code) for code, may_pass in may_pass_now.items() if may_pass))
 
         # A truncated prompt leaves room for its answer, up to half of the context.
         if is_refitted or (is_longer and old.max_tokens < room // 2):
-            affected |= np.isin(rows, self.truncated_rows(part))
+            affected |= np.isin(lines.row, self.truncated_rows(part))
 
-        budget = math.inf if "max_tokens" in self._row_options else new.max_tokens
-        may_go_on = _is_in(lines["finish_reason"], ["length"]) & (answer < budget)
-        may_go_on &= prompt + answer < (new.context_tokens if is_resized else context)
-        affected |= may_go_on & ((is_longer & (answer == old.max_tokens)) | (prompt + answer >= context))
-
-        if is_tighter:
-            stop = np.where(_is_in(lines["finish_reason"], ["stop"]), self._longest_stop(), 0)
-            affected |= prompt + answer + np.clip(budget - answer, 0, stop) > _room(new)
-        affected |= prompt > new.max_prompt_tokens
-        return np.unique(rows[affected])
+        length = lines.prompt + lines.answer
+        was_stopped_short = (is_longer & (lines.answer == old.max_tokens)) | (length >= context)
+        has_room = (lines.answer < self._budget) & (length < (new.context_tokens if is_resized else context))
+        affected |= _is_in(lines.finish_reason, "length") & was_stopped_short & has_room
+        return np.unique(lines.row[affected])
 
     def truncated_rows(self, part: Part) -> Rows:
         """Format version 1 only counted them, so there it is all that are as long as truncation leaves a prompt."""
         listed = part.footer.cuts.truncated_rows
         if len(listed) >= part.footer.measures.truncated_rows:
             return np.array(listed, np.int64)
-        old, lines = self._old, pa.concat_tables(part.tables(["row", "num_prompt_tokens"]))
-        shortest = min(old.max_prompt_tokens, old.context_tokens // 2)
-        return np.unique(_numbers(lines, "row")[_numbers(lines, "num_prompt_tokens") >= shortest])
+        lines, shortest = _Lines.of(part), min(self._old.max_prompt_tokens, self._old.context_tokens // 2)
+        return np.unique(lines.row[lines.prompt >= shortest])
+
+    def _count_outgrown(self, path: Path) -> int:
+        """The part's rows that have an answer, and would not fit now."""
+        try:
+            lines = read_part(path, _Lines.of)
+        except (DamagedPart, FileNotFoundError):
+            return 0
+        stop = np.where(_is_in(lines.finish_reason, "stop"), self._longest_stop(), 0)
+        length = lines.prompt + lines.answer + np.clip(self._budget - lines.answer, 0, stop)
+        is_too_long = (length > _room(self._new)) | (lines.prompt > self._new.max_prompt_tokens)
+        return len(np.unique(lines.row[is_too_long & ~_is_in(lines.finish_reason, "error")]))
 
     def _longest_stop(self) -> float:
         """The most tokens that were generated and then taken off the end of an answer."""
@@ -155,9 +182,5 @@ def _shown(value: Any) -> str:
     return "unset" if value is None else str(value)
 
 
-def _numbers(lines: pa.Table, name: str) -> Rows:
-    return np.asarray(lines[name].fill_null(0).to_numpy(), np.int64)
-
-
-def _is_in(column: pa.ChunkedArray, values: list[str]) -> NDArray[np.bool_]:
+def _is_in(column: pa.ChunkedArray, *values: str) -> NDArray[np.bool_]:
     return np.array(pc.is_in(column, pa.array(values, pa.string())).to_numpy(), np.bool_)

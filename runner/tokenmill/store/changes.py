@@ -43,7 +43,8 @@ def check_output(job: Job, fingerprint: Fingerprint, num_rows: int, *, overwrite
     check_output_path(job)
     if manifest is None:
         return
-    changes = changed_settings(manifest, fingerprint) + fingerprint.bounds_since(manifest.bounds, job).refusals()
+    changes = changed_settings(manifest, fingerprint)
+    changes += fingerprint.bounds_since(manifest.bounds, job).refusals(out.parts())
     changes = changes or _changed_files(out, manifest, fingerprint, num_rows)  # which may have to read them
     if (unnamed := len(changes) - _CHANGES_NAMED) > 1:
         changes[_CHANGES_NAMED:] = [f"and {unnamed:,} more changes"]
