@@ -7,7 +7,7 @@ WORKERS ?= 4
 # to gigabytes of CUDA libraries. A range would always go to the newest release.
 TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo torch==2.13.0)
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-vllm lint
 
 demo: $(VENV)/.has-local
 	$(VENV)/bin/tokenmill run jobs/quickstart.yaml
@@ -17,6 +17,9 @@ test: $(VENV)/.has-dev
 
 test-slow: $(VENV)/.has-dev
 	$(VENV)/bin/pytest -q -m slow --timeout 0 $(ARGS)
+
+test-vllm:
+	PYTHON=$(PYTHON) tests/run-vllm.sh $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check .

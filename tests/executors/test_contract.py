@@ -1,7 +1,7 @@
 """What every backend owes the run loop, judged against transformers.
 
 The TensorRT-LLM backends run on the stand-in. Where the real library is installed they run on that, with SmolLM2.
-vLLM has no stand-in: tests/vllm/run.sh installs it, and runs its part.
+vLLM has no stand-in: tests/run-vllm.sh installs it, and runs its part.
 """
 
 import collections

@@ -9,7 +9,7 @@ from tokenmill.executors.vllm import is_installed
 
 IS_INSTALLED = is_installed()
 ON_GPU = IS_INSTALLED and shutil.which("nvidia-smi") is not None
-MARKS = [pytest.mark.slow, pytest.mark.skipif(not IS_INSTALLED, reason="run tests/vllm/run.sh")]
+MARKS = [pytest.mark.slow, pytest.mark.skipif(not IS_INSTALLED, reason="run tests/run-vllm.sh")]
 HEAD_DIM = 64  # vLLM's attention kernels take no head as small as the tiny model's
 SETTINGS = {
     "cuda_graphs": False,

@@ -47,9 +47,10 @@ def clean_environment() -> dict[str, str]:
 
 
 def scratch_settings(scratch: Path) -> dict[str, str]:
-    """Gather what a killed Open MPI leaves behind in one folder, which its owner removes."""
+    """Gather what a killed Open MPI or vLLM leaves behind in one folder, which its owner removes."""
     return {
         "OMPI_MCA_orte_tmpdir_base": str(scratch),
         "PRTE_MCA_prte_tmpdir_base": str(scratch),
         "OMPI_MCA_btl_vader_backing_directory": str(scratch),
+        "VLLM_RPC_BASE_PATH": str(scratch),
     }

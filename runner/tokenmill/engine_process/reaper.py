@@ -30,8 +30,8 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def make_scratch() -> Path:
-    """A private folder whose path is short enough to hold sockets, ours and a launcher's."""
-    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= 40 else "/tmp"
+    """A private folder whose path is short enough to hold sockets, ours, a launcher's and vLLM's."""
+    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= 30 else "/tmp"
     return Path(tempfile.mkdtemp(prefix="tokenmill-", dir=os.environ.get(SCRATCH_VARIABLE, parent)))
 
 

@@ -10,7 +10,7 @@ import psutil
 from tokenmill import __version__
 from tokenmill.cluster.gpus import read_gpu
 
-_PACKAGES = ("tensorrt_llm", "torch", "triton", "transformers", "tokenizers", "pyarrow", "numpy", "mpi4py")
+_PACKAGES = ("tensorrt_llm", "vllm", "torch", "triton", "transformers", "tokenizers", "pyarrow", "numpy", "mpi4py")
 
 
 def software_versions() -> dict[str, str | None]:

@@ -16,6 +16,7 @@ from tokenmill.cluster.mpi import OPEN_MPI_LIBRARY, Mpi, find_mpi, rank_command
 from tokenmill.cluster.placement import Place
 from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import InvalidJob
+from tokenmill.executors import vllm
 from tokenmill.executors.protocol import Blueprint, Limits
 from tokenmill.executors.tensorrt_llm.installation import ENVIRONMENT, find_installation
 from tokenmill.tools.doctor.finding import Finding
@@ -126,6 +127,10 @@ def check_libraries() -> Iterator[Finding]:
         yield Finding("PyTorch", "ok", "installed, for the builtin backend")
     else:
         yield Finding("PyTorch", "note", 'not installed. For the builtin backend, pip install "tokenmill[builtin]"')
+    if vllm.is_installed():
+        yield Finding("vLLM", "ok", "installed, for the vllm backend")
+    else:
+        yield Finding("vLLM", "note", 'not installed. For the vllm backend, pip install "tokenmill[vllm]"')
     installation = find_installation()
     if installation is None:
         remedy = 'use NVIDIA\'s container or pip install "tokenmill[tensorrt]"'
