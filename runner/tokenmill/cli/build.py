@@ -27,7 +27,9 @@ def build(
     model, folder = locate_model(engine), folder.resolve()
     build_engine(Setup(engine=engine, sampling=job.sampling, model=model), folder)
 
-    settings = [*(overrides or ()), "engine.backend=tensorrt", f"engine.model={folder}"]
-    settings += [f"engine.tokenizer={model.tokenizer_folder}"] if model.tokenizer_folder else []
-    command = shlex.join(["tokenmill", "run", str(job_file), *(f"--set={setting}" for setting in settings)])
+    settings = dict(override.split("=", 1) for override in overrides or ())
+    settings |= {"engine.backend": "tensorrt", "engine.model": str(folder)}
+    if model.tokenizer_folder:
+        settings["engine.tokenizer"] = str(model.tokenizer_folder)
+    command = shlex.join(["tokenmill", "run", str(job_file), *(f"--set={k}={v}" for k, v in settings.items())])
     print(f"Built {folder}. To run the job on it:\n{command}")

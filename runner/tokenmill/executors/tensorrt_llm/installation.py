@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ ENVIRONMENT = {
     "MPI4PY_LIBMPI": "libmpi.so.40",  # TensorRT-LLM is linked against Open MPI, so mpi4py must take that one too
     "TRTLLM_NO_USAGE_STATS": "1",  # from 1.3 it would report each run to NVIDIA
     # Some releases would bind every replica to the cores beside the host's first GPU, whichever GPU it has.
-    "TLLM_NUMA_AWARE_WORKER_AFFINITY": "0",
+    "TLLM_NUMA_AWARE_WORKER_AFFINITY": os.environ.get("TLLM_NUMA_AWARE_WORKER_AFFINITY", "0"),
 }
 
 
@@ -33,8 +34,8 @@ class Installation:
 
     @property
     def has_cpp_sampler(self) -> bool:
-        """It was removed once the PyTorch sampler had all its features."""
-        return self._samplers_define("class TRTLLMSampler")
+        """It outlived the engines, until the PyTorch sampler had all its features."""
+        return self.has_engines or self._samplers_define("class TRTLLMSampler")
 
     @property
     def has_row_seeds(self) -> bool:
