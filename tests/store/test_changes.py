@@ -17,6 +17,7 @@ from support.jobs import finish, random_prompts, read_rows, start_tokenmill, tok
 from support.resumes import SENSITIVE, Sensitive, digested, run_here  # noqa: F401
 from tokenmill.errors import InvalidJob
 from tokenmill.report.status import read_status
+from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.files import FileChanged, TrackedFile
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
@@ -287,6 +288,24 @@ def test_a_bound_that_costs_answers_or_whose_effect_does_not_show_is_refused(tmp
     job = make_job(tmp_path)
     run_here(job, *before)
     assert_refused(job, *before, after, named=named)
+
+
+def test_a_rollout_runs_again_only_error_rows(tmp_path):
+    def attempt_with(max_tokens=4, **settings):
+        job = store.make_job(tmp_path)
+        sampling = job.sampling.model_copy(update={"max_tokens": max_tokens})
+        job = job.model_copy(update={"rollout": "some.py:solve", "sampling": sampling, **settings})
+        return begin_attempt(job, store.fingerprint_of(job, store.FINGERPRINT), 10, 1)
+
+    lines = [line | {"error_code": "too_many_calls"} for line in store.result_lines([3], errors={3})]
+    with attempt_with() as attempt:
+        lines += store.result_lines(set(range(10)) - {3})
+        store.commit(store.writer_for(attempt), pa.Table.from_pylist(lines, store.SCHEMA))
+    for change, named in [({"max_tokens": 5}, "which of its calls"), ({"rollout_max_calls": 9}, "may only rise")]:
+        with pytest.raises(InvalidJob, match=named), attempt_with(**change):
+            pass
+    with attempt_with(rollout_max_calls=2000) as attempt:
+        assert store.missing_rows(attempt).tolist() == [3]
 
 
 SETTINGS = {

@@ -59,9 +59,9 @@ class Job(RowSettings):
     """Reorder rows so that shared prefixes meet and costly work starts first. Results are the same either way."""
     max_error_rate: Annotated[float, Effect.NONE] = Field(0.01, ge=0, le=1)
     """A finished job with a larger share of error rows exits with status 3."""
-    rollout_timeout_seconds: Annotated[PositiveFloat, Effect.NONE] = 120
+    rollout_timeout_seconds: Annotated[PositiveFloat, Effect.BOUND] = 120
     """A row whose rollout goes this long without calling the model or returning becomes an error row."""
-    rollout_max_calls: PositiveInt = 1000
+    rollout_max_calls: Annotated[PositiveInt, Effect.BOUND] = 1000
     """A row whose rollout makes more calls than this becomes an error row."""
 
 

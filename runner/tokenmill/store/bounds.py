@@ -21,6 +21,7 @@ from tokenmill.store.scan import ahead
 
 _CONTEXT = "the context (engine.max_sequence_tokens)"
 _LONGEST_PROMPT = "the longest prompt that the engine takes"
+_ONLY_RISING = ("sampling.max_tokens", "input.max_row_mb", "rollout_max_calls")
 
 
 class Bounds(BaseModel):
@@ -31,6 +32,9 @@ class Bounds(BaseModel):
     too_long: str
     max_row_mb: float
     timeout_seconds: float | None
+    rollout_max_calls: int
+    rollout_timeout_seconds: float
+    """These two are 0 without a rollout."""
     cache: dict[str, Any]
     """The engine's settings that decide what it can hold once it is loaded, unless they are at their defaults."""
 
@@ -44,6 +48,8 @@ class Bounds(BaseModel):
             too_long=job["input"]["too_long"],
             max_row_mb=job["input"]["max_row_mb"],
             timeout_seconds=job["sampling"]["timeout_seconds"],
+            rollout_max_calls=job["rollout_max_calls"] if job.get("rollout") else 0,
+            rollout_timeout_seconds=job["rollout_timeout_seconds"] if job.get("rollout") else 0,
             cache={
                 name: value
                 for name, field in Engine.model_fields.items()
@@ -60,6 +66,8 @@ class Bounds(BaseModel):
             "input.too_long": self.too_long,
             "input.max_row_mb": self.max_row_mb,
             "sampling.timeout_seconds": self.timeout_seconds,
+            "rollout_max_calls": self.rollout_max_calls,
+            "rollout_timeout_seconds": self.rollout_timeout_seconds,
             **{f"engine.{name}": value for name, value in self.cache.items()},
         }
 
@@ -90,6 +98,7 @@ class BoundsChange:
         if not old.max_prompt_tokens and old.context_tokens == new.context_tokens:
             old = old.model_copy(update={"max_prompt_tokens": new.max_prompt_tokens})
         self._old, self._new, self._sampling, self._row_options = old, new, job.sampling, set(row_options)
+        self._is_rollout = job.rollout is not None
         self._budget = math.inf if "max_tokens" in row_options else new.max_tokens
         self._is_tighter = _room(new) < (_room(old) or math.inf) or new.max_prompt_tokens < old.max_prompt_tokens
         before, now = old.by_name(), new.by_name()
@@ -101,15 +110,16 @@ class BoundsChange:
 
     def refusals(self, parts: list[Path]) -> list[str]:
         """The changes that would cost good answers, and those for which the results do not show which rows differ."""
-        old, new, why = self._old, self._new, {}
-        if new.max_row_mb < old.max_row_mb:
-            why["input.max_row_mb"] = "it may only rise"
-        if new.max_tokens < old.max_tokens:
-            why["sampling.max_tokens"] = "it may only rise"
-        elif not old.max_tokens:
-            why["sampling.max_tokens"] = "the results are only scores"
+        old, new = self._old, self._new
+        before, now = old.by_name(), new.by_name()
+        why = {name: "it may only rise" for name in _ONLY_RISING if 0 < now[name] < before[name]}
+        if not (old.max_tokens and new.max_tokens):
+            why["sampling.max_tokens"] = "0 only scores the prompt"
         if self._sampling.beam_width > 1 or "beam_width" in self._row_options:
             why |= dict.fromkeys(("sampling.max_tokens", _CONTEXT), "that can change the winner of any beam search")
+        if self._is_rollout:
+            names = ("sampling.max_tokens", _CONTEXT, _LONGEST_PROMPT, "input.too_long")
+            why |= dict.fromkeys(names, "a rollout's results do not show which of its calls reached that")
         if self._is_tighter and (count := sum(found.result() for _, found in ahead(self._count_outgrown, parts))):
             reason = f"{count:,} of the finished rows need more"
             why |= dict.fromkeys((_CONTEXT, _LONGEST_PROMPT, "engine.kv_tokens"), reason)
@@ -134,8 +144,12 @@ class BoundsChange:
             ErrorCode.ROW_TOO_LARGE: new.max_row_mb > old.max_row_mb,
             ErrorCode.TEMPLATE_ERROR: new.max_row_mb > old.max_row_mb,
             ErrorCode.TIMEOUT: (new.timeout_seconds or math.inf) > (old.timeout_seconds or math.inf),
+            ErrorCode.TOO_MANY_CALLS: new.rollout_max_calls > old.rollout_max_calls,
+            ErrorCode.ROLLOUT_TIMEOUT: new.rollout_timeout_seconds > old.rollout_timeout_seconds,
         }
         affected = _is_in(lines.error_code, *(str(code) for code, may_pass in may_pass_now.items() if may_pass))
+        if self._is_rollout:  # whose counts of tokens are sums over its calls
+            return np.unique(lines.row[affected])
 
         # A truncated prompt leaves room for its answer, up to half of the context.
         if is_refitted or (is_longer and old.max_tokens < room // 2):
