@@ -15,13 +15,10 @@ def migrate(content: dict[str, Any]) -> dict[str, Any]:
     table, job = content["fingerprint"], content["job"]
     files = {name: digest for name, digest in table.items() if " file " in name and not name.startswith("engine.")}
     settings = {name: value for name, value in table.items() if name not in files and name != "sampling.max_tokens"}
-    if settings["engine.dtype"] == "auto":  # of a TensorRT engine, whose files decide it
+    backend, dtype = settings["engine.backend"], settings["engine.dtype"]
+    if dtype == "auto" or backend == "trtllm":  # the model's files decide it
         del settings["engine.dtype"]
-    elif [settings[f"engine.{name}"] for name in ("backend", "dtype", "quantization")] == [
-        "builtin",
-        "float16",
-        '"fp8"',
-    ]:
+    elif (backend, dtype, job["engine"]["quantization"]) == ("builtin", "float16", "fp8"):
         settings["engine.dtype"] = job["engine"]["dtype"].replace("auto", "bfloat16")  # which is what ran
     return {name: content[name] for name in ("began_at", "num_rows", "job", "tokenizer_folder")} | {
         "job_id": hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:20],

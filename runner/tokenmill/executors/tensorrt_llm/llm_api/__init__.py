@@ -20,14 +20,21 @@ LAUNCH_SCRIPT = "trtllm-llmapi-launch"
 
 def inspect(setup: Setup) -> Blueprint:
     check_job(setup)
-    limits = job_limits(setup)
+    limits, dtype = job_limits(setup), _stored_dtype(setup)
     world_size = setup.engine.tensor_parallel * setup.engine.pipeline_parallel
     if world_size == 1:
-        return Blueprint(limits, 1, "leader", environment=ENVIRONMENT | {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"})
+        environment = ENVIRONMENT | {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"}
+        return Blueprint(limits, 1, "leader", environment=environment, dtype=dtype)
     # The script's `python3` must be this Python. Open MPI puts its own folder first on the PATH that it is given.
     path = os.pathsep.join((str(Path(sys.executable).parent), *os.get_exec_path()))
     script = shutil.which(LAUNCH_SCRIPT, path=path) or LAUNCH_SCRIPT
-    return Blueprint(limits, world_size, "leader", ("env", f"PATH={path}", script), ENVIRONMENT)
+    return Blueprint(limits, world_size, "leader", ("env", f"PATH={path}", script), ENVIRONMENT, dtype)
+
+
+def _stored_dtype(setup: Setup) -> str | None:
+    """It runs a checkpoint in the type that it has, float32 too."""
+    configs = (setup.model.config, setup.model.config.get("text_config") or {})
+    return next(filter(None, (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))), None)
 
 
 def load(setup: Setup) -> Executor:
