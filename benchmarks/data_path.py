@@ -23,8 +23,8 @@ from tokenmill.executors.protocol import Limits
 from tokenmill.inputs.arrays import take_rows
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
-from tokenmill.rows.feed import planned_windows
 from tokenmill.rows.finish import Finisher
+from tokenmill.rows.plan import planned_windows
 from tokenmill.rows.prepare import Preparer
 
 MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152

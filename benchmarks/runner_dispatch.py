@@ -1,4 +1,4 @@
-"""Simulates the real planner and hand-out on a virtual clock: long-tailed lengths, one replica three times slower.
+"""Simulates the real planner and dispatcher on a virtual clock: long-tailed lengths, one replica three times slower.
 
     PYTHONPATH=tests python benchmarks/runner_dispatch.py
 

@@ -23,7 +23,7 @@ import yaml
 from tokenmill.job.load import load_job
 from tokenmill.runtime.resolve import resolve
 from tokenmill.tools.bench.timing import time_workload
-from tokenmill.tools.bench.workload import Shape, change, make_workload, nest
+from tokenmill.tools.bench.workload import WorkloadShape, change, make_workload, nest
 
 FP8 = {
     "tensor": {"quant_method": "fp8", "activation_scheme": "static"},
@@ -101,7 +101,7 @@ def time_through_tokenmill(job, prompts, length, folder):
     ids = pa.FixedSizeListArray.from_arrays(prompts.ravel(), prompts.shape[1]).cast(pa.list_(pa.int32()))
     pq.write_table(pa.table({"input_ids": ids}), folder / "prompts.parquet")
     job = change(job, {"input.path": folder / "prompts.parquet"})
-    return time_workload(make_workload(job, Shape(len(prompts), output_len=length), folder), folder / "out")
+    return time_workload(make_workload(job, WorkloadShape(len(prompts), output_len=length), folder), folder / "out")
 
 
 def main():

@@ -15,7 +15,7 @@ from tokenmill.errors import InvalidJob
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.tools.bench.report import benchmark
-from tokenmill.tools.bench.workload import Shape, make_workload, sample_rows
+from tokenmill.tools.bench.workload import WorkloadShape, make_workload, sample_rows
 
 
 def bench(job, *arguments, **variables):
@@ -75,7 +75,7 @@ def test_the_baseline_fills_its_memory_batch_by_batch_and_backs_off_when_it_runs
 
 def test_gpus_that_only_the_shell_names_do_not_swell_the_workload(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "97,98")
-    workload = make_workload(load_job(write_job(tmp_path)), Shape(input_len=8), tmp_path)
+    workload = make_workload(load_job(write_job(tmp_path)), WorkloadShape(input_len=8), tmp_path)
     assert workload.description["requests"] == 64
 
 
@@ -89,7 +89,7 @@ def test_sampled_rows_are_distinct_and_spread_evenly(num_rows, count):
 def test_a_sample_keeps_the_jobs_columns_and_options(tmp_path):
     table = pa.table({"row": range(100), "ids": random_prompts(100), "error": [n % 7 + 1 for n in range(100)]})
     job = load_job(write_job(tmp_path, table, sampling={"max_tokens": {"column": "error"}}))
-    sample = open_dataset(make_workload(job, Shape(requests=10), tmp_path).job)
+    sample = open_dataset(make_workload(job, WorkloadShape(requests=10), tmp_path).job)
     assert dataclasses.replace(sample.layout, schema=None) == dataclasses.replace(open_dataset(job).layout, schema=None)
     (window,) = sample.windows()
     assert window["source_row"].to_pylist() == sample_rows(100, 10).tolist()
@@ -98,10 +98,10 @@ def test_a_sample_keeps_the_jobs_columns_and_options(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "against", "message"),
     [
-        (Shape(input_len=500, output_len=100), [], "do not fit"),
-        (Shape(input_len=8, requests=10**12), [], "at most"),
-        (Shape(), ["vllm"], "choose from"),
-        (Shape(), ["gptManagerBenchmark"], "needs a TensorRT engine folder"),
+        (WorkloadShape(input_len=500, output_len=100), [], "do not fit"),
+        (WorkloadShape(input_len=8, requests=10**12), [], "at most"),
+        (WorkloadShape(), ["vllm"], "choose from"),
+        (WorkloadShape(), ["gptManagerBenchmark"], "needs a TensorRT engine folder"),
     ],
 )
 def test_a_benchmark_that_cannot_run_is_refused_first(tmp_path, shape, against, message):

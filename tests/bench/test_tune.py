@@ -5,7 +5,7 @@ import signal
 
 from support.jobs import environment, finish, start_tokenmill, tokenmill, wait_until, write_job
 from tokenmill.job.load import load_job
-from tokenmill.tools.bench.workload import Shape
+from tokenmill.tools.bench.workload import WorkloadShape
 from tokenmill.tools.tune.search import Search
 from tokenmill.tools.tune.tuner import tune_job
 
@@ -61,7 +61,7 @@ def test_a_hopeless_trial_is_given_up_and_the_search_goes_on(tmp_path, monkeypat
     monkeypatch.setattr(os, "environ", environment())
     monkeypatch.setattr(Search, "hopeless_seconds", property(lambda search: 1 if search.num_tried else math.inf))
     job = load_job(write_job(tmp_path, tune={"grid": {"engine.options": [{"step_seconds": 3600}]}}))
-    search = tune_job(job, Shape(), tmp_path / "job.tuned.yaml", max_trials=2, budget_seconds=3600)
+    search = tune_job(job, WorkloadShape(), tmp_path / "job.tuned.yaml", max_trials=2, budget_seconds=3600)
     assert "given up" in search.ranking()[-1].failure and len(search.winner().rates) == 3
 
 

@@ -9,7 +9,7 @@ import pytest
 from support.jobs import random_prompts, write_job
 from support.requests import generate, inspect, setup_for
 from support.tensorrt import EARLY_1_3, LATE_1_3, RELEASE_1_2
-from tokenmill.cli.build import build
+from tokenmill.cli.jobs import build
 from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.executors.protocol import Limits
 from tokenmill.job.load import load_job

@@ -23,7 +23,7 @@ def verdicts(report):
 
 def trial(folder, **engine):
     job = load_job(write_job(folder, engine=engine))
-    findings = try_engine(job, resolve(job).setup, Place(0, {"here": ()}))
+    findings = try_engine(resolve(job).setup, Place(0, {"here": ()}))
     return {finding.subject: finding for finding in findings}
 
 

@@ -9,8 +9,7 @@ from support.data import make_job, read_input, write_parquet
 from tokenmill.errors import JobFailed
 from tokenmill.inputs.arrays import take_rows
 from tokenmill.inputs.dataset import open_dataset
-from tokenmill.rows.feed import planned_windows
-from tokenmill.rows.plan import plan
+from tokenmill.rows.plan import plan, planned_windows
 
 
 def id_lists(ids):

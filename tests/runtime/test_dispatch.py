@@ -1,4 +1,4 @@
-"""The hand-out, on a virtual clock and on random plans."""
+"""The dispatcher, on a virtual clock and on random plans."""
 
 import numpy as np
 import pytest

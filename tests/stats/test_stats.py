@@ -154,7 +154,7 @@ def test_a_long_record_is_thinned_and_keeps_the_peak_of_gpu_memory(tmp_path, mon
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, answer=answer: answer)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", memory)
-    monkeypatch.setattr(recorder_module, "host_memory_bytes", lambda: 1)
+    monkeypatch.setattr(recorder_module, "_host_memory_bytes", lambda: 1)
     with store.attempt_on(tmp_path, 1) as attempt:
         began, recorder = clock.now, ReplicaRecorder(attempt.staging(0), 0, "n1", ["GPU-a"])
         monkeypatch.setattr(recorder._save_now, "wait", lambda seconds: False)

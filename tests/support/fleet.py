@@ -57,7 +57,7 @@ class Fleet:
         """The time at which the last row finishes."""
         for replica in self._replicas:
             replica.demand.note_started(0)
-            self._ask_if_hungry(replica)
+            self._ask_if_short(replica)
         while self._events:
             self._now, _, action, *arguments = heapq.heappop(self._events)
             action(*arguments)
@@ -66,7 +66,7 @@ class Fleet:
     def _after(self, seconds, action, *arguments):
         heapq.heappush(self._events, (self._now + seconds, next(self._ties), action, *arguments))
 
-    def _ask_if_hungry(self, replica):
+    def _ask_if_short(self, replica):
         if not replica.is_asking and (wanted := replica.demand.wanted_sequences(len(replica.waiting), self._slots, 1)):
             replica.is_asking = True
             self._after(_TRAVEL_SECONDS, self._answer, replica, wanted, replica.demand.load(replica.held_cost))
@@ -109,7 +109,7 @@ class Fleet:
             length, cost = replica.waiting.popleft()
             replica.free_slots -= 1
             self._after(length / replica.speed, self._finish, replica, cost)
-        self._ask_if_hungry(replica)
+        self._ask_if_short(replica)
 
 
 def _planned_windows(budgets, window_rows):

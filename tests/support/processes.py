@@ -46,7 +46,7 @@ class Watched:
 
     def assert_nothing_is_left(self):
         with contextlib.suppress(AssertionError):
-            wait_until(lambda: not self.processes(), timeout=15)  # orphans are ended by their keepers, in a moment
+            wait_until(lambda: not self.processes(), timeout=15)  # orphans are ended by their reapers, in a moment
         assert not self.processes()
         assert not [path for path in self._temp_folder.rglob("*") if path.is_socket() or "tokenmill" in path.name]
         assert not list(filter(os.path.exists, self._shared_memory))

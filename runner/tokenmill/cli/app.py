@@ -7,17 +7,9 @@ from typing import Annotated
 import typer
 
 from tokenmill import __version__
-from tokenmill.cli.bench import bench
-from tokenmill.cli.build import build
-from tokenmill.cli.check import check
-from tokenmill.cli.doctor import doctor
-from tokenmill.cli.export import export
-from tokenmill.cli.report import report
-from tokenmill.cli.run import run
-from tokenmill.cli.status import status
-from tokenmill.cli.submit import submit
-from tokenmill.cli.tune import tune
-from tokenmill.cli.verify import verify
+from tokenmill.cli.jobs import build, check, run, submit
+from tokenmill.cli.results import export, report, status, verify
+from tokenmill.cli.tools import bench, doctor, tune
 from tokenmill.errors import TokenmillError
 
 app = typer.Typer(

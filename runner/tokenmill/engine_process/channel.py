@@ -30,7 +30,7 @@ class Cancel(BaseModel):
     rows: list[int]
 
 
-class Loaded(BaseModel):
+class EngineLoaded(BaseModel):
     kind: Literal["loaded"] = "loaded"
     limits: Limits
 
@@ -58,9 +58,9 @@ class Closed(BaseModel):
     kind: Literal["closed"] = "closed"
 
 
-Message = Submit | Cancel | Loaded | Poll | Broken | Closed
-Frame = tuple[Message, pa.RecordBatch | None]
-MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+EngineMessage = Submit | Cancel | EngineLoaded | Poll | Broken | Closed
+Frame = tuple[EngineMessage, pa.RecordBatch | None]
+MESSAGE: TypeAdapter[EngineMessage] = TypeAdapter(Annotated[EngineMessage, Field(discriminator="kind")])
 Said = TypeVar("Said", bound=BaseModel)  # a rollout's worker has messages of its own
 
 

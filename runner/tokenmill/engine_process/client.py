@@ -24,9 +24,9 @@ from tokenmill.engine_process.channel import (
     Broken,
     Cancel,
     Channel,
+    EngineLoaded,
+    EngineMessage,
     Frame,
-    Loaded,
-    Message,
     Poll,
     Submit,
     encode_setup,
@@ -63,7 +63,7 @@ class EngineClient:
         """How many of them `stats` reflects."""
         self._settings, self._wake = setup.engine, wake
         self._inbox: queue.SimpleQueue[Frame] = queue.SimpleQueue()
-        self._channel: Channel[Message] | None = None
+        self._channel: Channel[EngineMessage] | None = None
         self._failure: EngineFailure | None = None
         self._clock = WatchClock()
         self._progressed_at, self._had_work = 0.0, False
@@ -103,7 +103,7 @@ class EngineClient:
         batches = []
         for _ in range(self._inbox.qsize()):
             message, completions = self._inbox.get()
-            if isinstance(message, Loaded):
+            if isinstance(message, EngineLoaded):
                 self.limits, self._progressed_at = message.limits, now
             elif isinstance(message, Poll):
                 if completions is not None or _work_done(message.stats) != _work_done(self.stats):

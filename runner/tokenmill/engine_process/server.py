@@ -21,9 +21,9 @@ from tokenmill.engine_process.channel import (
     Cancel,
     Channel,
     Closed,
+    EngineLoaded,
+    EngineMessage,
     Frame,
-    Loaded,
-    Message,
     Poll,
     decode_setup,
 )
@@ -39,7 +39,7 @@ _POLL_SECONDS = 0.05
 _IDLE_SECONDS = 1.0  # an idle executor is still polled, so that it keeps its workers alive and notices dead ones
 
 
-def serve(executor: Executor, channel: Channel[Message], inbox: Inbox[Frame], sampling: Sampling) -> None:
+def serve(executor: Executor, channel: Channel[EngineMessage], inbox: Inbox[Frame], sampling: Sampling) -> None:
     """Until the rank hangs up. While rows are in flight nothing here waits, as a poll may be what feeds the GPU."""
     checker, scorer = CompletionChecker(sampling), AnswerScorer()
     in_flight = checker.in_flight
@@ -65,7 +65,7 @@ def serve(executor: Executor, channel: Channel[Message], inbox: Inbox[Frame], sa
             sent_at = time.monotonic()
 
 
-def _connect(path: str, inbox: Inbox[Frame]) -> Channel[Message]:
+def _connect(path: str, inbox: Inbox[Frame]) -> Channel[EngineMessage]:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(path)
     return Channel(connection, inbox.put, MESSAGE)
@@ -86,7 +86,7 @@ def main(socket_path: str) -> None:
         gc.freeze()  # a full collection would walk all of torch's objects, while the GPU waits
         if leads(executor):
             channel = _connect(socket_path, inbox)
-            channel.send(Loaded(limits=executor.limits))
+            channel.send(EngineLoaded(limits=executor.limits))
             serve(executor, channel, inbox, setup.sampling)
         executor.close()
     except BaseException as error:

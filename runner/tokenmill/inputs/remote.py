@@ -21,7 +21,7 @@ from tokenmill.job.io import is_url
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
 _ARROW_SCHEMES = ("s3", "gs", "gcs", "hdfs", "abfs", "abfss")
@@ -100,7 +100,7 @@ class RemoteFiles:
         version = " ".join(value.decode() if isinstance(value, bytes) else str(value) for value in versions)
         return Stamp(facts["size"] or 0, version or None)
 
-    def retry(self, request: Callable[[], Result]) -> Result:
+    def retry(self, request: Callable[[], T]) -> T:
         deadline, pause = None, _FIRST_PAUSE_SECONDS
         while True:
             try:

@@ -13,7 +13,7 @@ from jinja2 import meta, nodes
 
 from tokenmill.checkpoint.metered import MeteredEnvironment
 from tokenmill.errors import InvalidJob
-from tokenmill.job.io import Message
+from tokenmill.job.io import TemplateMessage
 
 _NULL = "{0} is null or an empty cell. To allow that, write {0} | default('')"
 _CALLED = "()"
@@ -70,7 +70,7 @@ class _Environment(MeteredEnvironment):
 
 
 class Template:
-    def __init__(self, source: str | tuple[Message, ...]) -> None:
+    def __init__(self, source: str | tuple[TemplateMessage, ...]) -> None:
         sandbox = _Environment()
         self._roles = None if isinstance(source, str) else [message.role for message in source]
         self.texts = texts = [source] if isinstance(source, str) else [message.content for message in source]

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import ErrorDetails
 
 from tokenmill.job.document import Document, Key
-from tokenmill.job.io import Message
+from tokenmill.job.io import TemplateMessage
 from tokenmill.job.spec import SECTIONS, Job
 
 MAX_MISTAKES_SHOWN = 10
@@ -112,7 +112,7 @@ def _suggest_key(key: Key) -> str:
     if len(key) == 1:
         valid = ["extends", *Job.model_fields]
     else:
-        valid = list((SECTIONS[str(key[0])] if len(key) == 2 else Message).model_fields)
+        valid = list((SECTIONS[str(key[0])] if len(key) == 2 else TemplateMessage).model_fields)
     elsewhere = [f"{section}.{name}" for section, model in SECTIONS.items() if name in model.model_fields]
     if name in Job.model_fields:
         return f" {name} belongs at the top level, without indentation."

@@ -17,7 +17,7 @@ def is_url(path: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.-]*://", path) is not None
 
 
-class Message(Section):
+class TemplateMessage(Section):
     """One turn of a chat."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -68,7 +68,7 @@ class PromptSettings(Section):
 
     column: Annotated[str | None, Effect.RESOLVED] = None
     """The column of token ids, text or chat messages. A dot reaches into records, as in `body.messages`."""
-    template: Text | Annotated[tuple[Message, ...], Field(min_length=1)] | None = None
+    template: Text | Annotated[tuple[TemplateMessage, ...], Field(min_length=1)] | None = None
     """Jinja that makes the prompt from a row's columns: a string for plain text, or a list of `role` and `content`."""
     chat_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template, such as `enable_thinking: false` or `tools: {column: functions}`."""

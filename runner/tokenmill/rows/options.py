@@ -31,7 +31,7 @@ class OptionReader:
 
     def __init__(self, sampling: Sampling, layout: Layout) -> None:
         self._sampling, self._columns = sampling, layout.option_columns
-        self._judge = lru_cache(4096)(self._validate)
+        self._validate_once = lru_cache(4096)(self._validate)
 
     def read(self, chunk: pa.Table) -> RowOptions:
         count, sampling = len(chunk), self._sampling
@@ -40,11 +40,11 @@ class OptionReader:
         )
         columns = [python_values(chunk, name) for name in self._columns.values()]
         for index, values in enumerate(zip(*columns, strict=True)):
-            verdict = self._judge(json.dumps(values, default=str))
-            if isinstance(verdict, str):
-                options.problems[index] = verdict
+            checked = self._validate_once(json.dumps(values, default=str))
+            if isinstance(checked, str):
+                options.problems[index] = checked
             else:
-                options.texts[index], options.max_tokens[index], options.num_samples[index] = verdict
+                options.texts[index], options.max_tokens[index], options.num_samples[index] = checked
         return options
 
     def _validate(self, cells: str) -> tuple[str | None, int, int] | str:

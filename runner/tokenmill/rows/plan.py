@@ -4,22 +4,27 @@ The rows form a tree of shared prefixes. Any order of the branches under a node 
 that freedom goes to starting costly branches first and to mixing those heavy in prefill with those heavy in decode.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.inputs.arrays import Flags, Ints, ranges, row_bytes
+from tokenmill.inputs.arrays import Flags, Ints, ranges, row_bytes, split_by_size, take_rows
+from tokenmill.inputs.dataset import Dataset
+from tokenmill.inputs.formats import Wanted
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.spec import Job
 from tokenmill.rows.prefixes import STRIDE_TOKENS, Keys
 
-Floats = NDArray[np.float64]
+Costs = NDArray[np.float64]
 
 _CONTEXT_PER_TOKEN = 1024
 """Reading this much KV cache takes about as long as one token's matrix products, for an 8B model on an H100."""
 _ORDERED_LEVELS = 4
+_TAIL_SHARE = 0.25
+_COPIED_AT_ONCE_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Plan:
 
     order: Ints
     """Indices into the window."""
-    cost: Floats
+    cost: Costs
     """Estimated work, in units of one prompt token, given that the row before it ran on the same replica."""
     num_samples: Ints
     nbytes: Ints
@@ -69,7 +74,7 @@ def _option(window: pa.Table, layout: Layout, option: str, default: int) -> Ints
     return np.full(len(window), default, np.int64)
 
 
-def _order_branches(order: Ints, depth: Ints, num_tokens: Ints, decode: Floats) -> tuple[Ints, Ints]:
+def _order_branches(order: Ints, depth: Ints, num_tokens: Ints, decode: Costs) -> tuple[Ints, Ints]:
     """Goes down the tree a level at a time. `depth` is the strides that each row shares with the one before it."""
     nodes = np.zeros(1, np.int64)  # where each starts
     for _ in range(_ORDERED_LEVELS):
@@ -99,7 +104,7 @@ def _order_branches(order: Ints, depth: Ints, num_tokens: Ints, decode: Floats) 
     return order, depth
 
 
-def _rank(parent: Ints, prefill: Floats, decode: Floats, longest: Floats, arrival: Ints) -> Ints:
+def _rank(parent: Ints, prefill: Costs, decode: Costs, longest: Costs, arrival: Ints) -> Ints:
     """Under each parent, two queues with their costliest rows first, drawn on so that both run out together."""
     is_prefill_heavy = (
         prefill * np.bincount(parent, decode)[parent] > 1.05 * decode * np.bincount(parent, prefill)[parent]
@@ -111,3 +116,26 @@ def _rank(parent: Ints, prefill: Floats, decode: Floats, longest: Floats, arriva
     totals = np.bincount(queue, work)
     ahead = np.cumsum(work) - work - (np.cumsum(totals) - totals)[queue]
     return queued[np.lexsort((-longest[queued], (ahead / totals[queue]).round(12), parent[queued]))]
+
+
+def planned_windows(dataset: Dataset, job: Job, wanted: Wanted, num_wanted: int) -> Iterator[tuple[pa.Table, Plan]]:
+    """Tables, each with a plan for some of its rows. One after another, the plans hold every wanted row once.
+
+    The end of each window but the last comes as a copy of its own. The window is then freed while there are still rows
+    to hand out, so the next is read beside a quarter of a window and not beside a whole one.
+    """
+    for window in dataset.windows(wanted):
+        whole, num_wanted = plan(window, dataset.layout, job), num_wanted - len(window)
+        cut = int(np.searchsorted(np.cumsum(whole.nbytes), (1 - _TAIL_SHARE) * whole.nbytes.sum())) + 1
+        if num_wanted <= 0 or cut >= len(window):
+            yield window, whole
+        else:
+            yield window, _part(whole, slice(cut), whole.order[:cut])
+            spans = split_by_size(whole.nbytes[cut:], _COPIED_AT_ONCE_BYTES)
+            window = pa.concat_tables([take_rows(window, whole.order[cut:][start:stop]) for start, stop in spans])
+            yield window, _part(whole, slice(cut, None), np.arange(len(window)))
+        del window, whole
+
+
+def _part(whole: Plan, span: slice, order: Ints) -> Plan:
+    return Plan(order, whole.cost[span], whole.num_samples[span], whole.nbytes[span], whole.shares_prefix[span])

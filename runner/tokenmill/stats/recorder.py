@@ -1,22 +1,27 @@
 """What a replica notes about itself. It is saved every few seconds, so a killed replica loses only its last ones."""
 
 import math
+import platform
 import threading
 from collections import Counter
 from contextlib import suppress
+from importlib import metadata
 from typing import Any, NamedTuple
 
+import psutil
 from pydantic import BaseModel
 
+from tokenmill import __version__
+from tokenmill.cluster.gpus import read_gpu
 from tokenmill.errors import JobFailed
 from tokenmill.executors.protocol import ExecutorStats
-from tokenmill.stats.machine import describe_hardware, gpu_memory_bytes, host_memory_bytes, software_versions
 from tokenmill.store.redact import redact
 from tokenmill.store.staging import Staging
 
 _READING_SECONDS = 1.0
 _SAVE_SECONDS = 5.0
 _MOST_READINGS = 240
+_PACKAGES = ("tensorrt_llm", "vllm", "torch", "triton", "transformers", "tokenizers", "pyarrow", "numpy", "mpi4py")
 
 
 class Reading(NamedTuple):
@@ -129,14 +134,14 @@ class ReplicaRecorder:
         return counters
 
     def _watch(self, gpus: list[str]) -> None:
-        self._record.versions, self._record.hardware = software_versions(), describe_hardware(gpus)
+        self._record.versions, self._record.hardware = _software_versions(), _describe_hardware(gpus)
         path = self._staging.out.attempt(self._staging.attempt) / f"rank-{self._staging.rank}.json"
         saved_at, is_last = 0.0, False
         while not is_last:
             is_asked = self._save_now.wait(_READING_SECONDS if saved_at else 0)
             self._save_now.clear()
             is_last = self._closed
-            self._take_reading(host_memory_bytes(), gpu_memory_bytes(gpus))
+            self._take_reading(_host_memory_bytes(), _gpu_memory_bytes(gpus))
             if is_last or is_asked or self._staging.now() - saved_at >= _SAVE_SECONDS:
                 with self._lock:
                     text = self._record.model_dump_json()
@@ -168,3 +173,40 @@ def _joined(earlier: Reading, later: Reading) -> Reading:
     """Peaks of memory survive the thinning."""
     gpu_bytes = max((each.gpu_bytes for each in (earlier, later) if each.gpu_bytes is not None), default=None)
     return later._replace(host_bytes=max(earlier.host_bytes, later.host_bytes), gpu_bytes=gpu_bytes)
+
+
+def _software_versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"tokenmill": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = None
+    return versions
+
+
+def _host_memory_bytes() -> int:
+    """Resident in this process and all below it, which include the engine."""
+    this = psutil.Process()
+    total = 0
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
+
+
+def _gpu_memory_bytes(uuids: list[str]) -> int | None:
+    """In use on the fullest of these GPUs."""
+    return max((gpu.used_bytes for gpu in map(read_gpu, uuids) if gpu), default=None)
+
+
+def _describe_hardware(uuids: list[str]) -> dict[str, Any]:
+    gpu = read_gpu(uuids[0]) if uuids else None
+    return {
+        "system": platform.platform(),
+        "cpus": psutil.cpu_count(),
+        "host_memory_bytes": psutil.virtual_memory().total,
+        "gpu": gpu and gpu.model,
+        "gpu_memory_bytes": gpu and gpu.total_bytes,
+        "gpu_driver": gpu and gpu.driver,
+    }

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 RECORD_FILE = "attempt.json"
 _LAST_DIGESTS_SECONDS = 5.0
-Outcome = Literal["complete", "stopped", "failed"]
+Ending = Literal["complete", "stopped", "failed"]
 
 
 class AttemptRecord(BaseModel):
@@ -45,7 +45,7 @@ class AttemptRecord(BaseModel):
 
     started_at: float
     ended_at: float | None = None
-    outcome: Outcome | None = None
+    outcome: Ending | None = None
     failure: str | None = None
 
 

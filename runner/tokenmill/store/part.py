@@ -30,7 +30,7 @@ _CHECKSUM_KEY = b"tokenmill.checksum"
 _CHECKSUM_MARK = b"crc32\t"  # the tab cannot occur in the footer's JSON or base64
 _BLANK_CHECKSUM = b"00000000"
 _BLOCK_BYTES = 4 << 20
-Found = TypeVar("Found")
+T = TypeVar("T")
 
 
 class DamagedPart(Exception):
@@ -113,10 +113,10 @@ def open_part(path: Path) -> Iterator[Part]:
         yield Part(path, file, os.fstat(file.fileno()))
 
 
-def read_part(path: Path, look: Callable[[Part], Found]) -> Found:
+def read_part(path: Path, look: Callable[[Part], T]) -> T:
     """What `look` finds in one version of a part that its writer may be replacing with a longer one."""
 
-    def read() -> Found:
+    def read() -> T:
         with open_part(path) as part:
             return look(part)
 

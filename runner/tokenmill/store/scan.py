@@ -19,7 +19,7 @@ from tokenmill.store.rows import Rows, RowSet
 ROUTINE_CHECK_BYTES = 512 << 20
 EVERY_BYTE = math.inf
 _THREADS = 8
-Found = TypeVar("Found")
+T = TypeVar("T")
 
 
 @dataclass
@@ -115,10 +115,10 @@ class PartScan:
             self.touched[part.path] = footer.stamp
 
 
-def ahead(function: Callable[[Path], Found], paths: list[Path]) -> Iterator[tuple[Path, Future[Found]]]:
+def ahead(function: Callable[[Path], T], paths: list[Path]) -> Iterator[tuple[Path, Future[T]]]:
     """Several at once, because on a network file system most of the time goes to waiting."""
     with ThreadPoolExecutor(_THREADS) as pool:
-        pending: deque[tuple[Path, Future[Found]]] = deque()
+        pending: deque[tuple[Path, Future[T]]] = deque()
         for path in paths:
             pending.append((path, pool.submit(function, path)))
             if len(pending) > 2 * _THREADS:

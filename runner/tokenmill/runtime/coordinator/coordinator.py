@@ -18,8 +18,7 @@ from tokenmill.job.spec import Job
 from tokenmill.report.finish import finish_attempt
 from tokenmill.report.format import counted, percent
 from tokenmill.report.summary import summarize
-from tokenmill.rows.feed import planned_windows
-from tokenmill.rows.plan import Plan
+from tokenmill.rows.plan import Plan, planned_windows
 from tokenmill.runtime.control import ControlFolder
 from tokenmill.runtime.coordinator.event_loop import EventLoop
 from tokenmill.runtime.coordinator.rank_table import RanksLost, RankTable

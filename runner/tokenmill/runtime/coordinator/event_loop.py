@@ -2,8 +2,12 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+import psutil
 
 from tokenmill.engine_process.inbox import Inbox
 from tokenmill.errors import StoppedEarly, StorageUnreachable, TokenmillError
@@ -11,7 +15,6 @@ from tokenmill.runtime import timeouts
 from tokenmill.runtime.control import ControlFolder, frozen
 from tokenmill.runtime.coordinator.meter import Meter
 from tokenmill.runtime.coordinator.rank_table import RankState, RankTable
-from tokenmill.runtime.coordinator.task import Task
 from tokenmill.runtime.display import Display
 from tokenmill.runtime.messages import Interrupted, ToCoordinator
 from tokenmill.store.attempt import Attempt
@@ -21,6 +24,35 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.2
+
+
+class Task(Generic[T]):
+    """Work that reads, and so may hang. It runs on a thread that cannot keep the process alive."""
+
+    def __init__(self, description: str, work: Callable[[], T], on_done: Callable[[], None]) -> None:
+        self.description = description
+        self.future: Future[T] = Future()
+        self._older_threads = _cpu_seconds_by_thread().keys()
+        self._cpu_seconds: dict[int, float] = {}
+
+        def perform() -> None:
+            try:
+                self.future.set_result(work())
+            except BaseException as error:
+                self.future.set_exception(error)
+            on_done()
+
+        threading.Thread(target=perform, daemon=True).start()
+
+    def has_worked(self) -> bool:
+        """Whether it, or a thread that began after it, has used CPU time since the last call.
+
+        No limit on the whole would suit both a small file and a terabyte. But however slow a read is, its bytes take
+        CPU time as they come, and a read that hangs takes none.
+        """
+        before, now = self._cpu_seconds, _cpu_seconds_by_thread()
+        self._cpu_seconds = {thread: now[thread] for thread in now.keys() - self._older_threads}
+        return any(seconds > before.get(thread, seconds) for thread, seconds in self._cpu_seconds.items())
 
 
 class EventLoop:
@@ -117,3 +149,7 @@ class EventLoop:
 
     def _interrupt(self, reason: TokenmillError) -> None:
         self._interruption = self._interruption or reason
+
+
+def _cpu_seconds_by_thread() -> dict[int, float]:
+    return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}

@@ -11,7 +11,7 @@ class CrashBisector:
     """Decides which rows to submit. Most crashes are no row's fault, so after one, all rows simply run again.
 
     Rows that were in flight for two crashes run in groups, one group at a time, and a group that crashes is split. A
-    row that keeps crashing the engine on its own is convicted.
+    row that keeps crashing the engine on its own is a poison row.
     """
 
     def __init__(self) -> None:
@@ -19,7 +19,7 @@ class CrashBisector:
         self._waiting: list[int] = []
         self._saw_a_crash: set[int] = set()
         self._groups: deque[list[int]] = deque()
-        self._on_trial: list[int] = []
+        self._running_group: list[int] = []
         self._lone_crashes: Counter[int] = Counter()
 
     @property
@@ -34,12 +34,12 @@ class CrashBisector:
 
     def next_rows(self) -> list[int]:
         """The rows to submit now, which are then in flight."""
-        if self._on_trial and self.in_flight:
+        if self._running_group and self.in_flight:
             return []
         if self._groups:
-            rows = self._on_trial = self._groups.popleft()
+            rows = self._running_group = self._groups.popleft()
         else:
-            rows, self._waiting, self._on_trial = self._waiting, [], []
+            rows, self._waiting, self._running_group = self._waiting, [], []
         self.in_flight.update(dict.fromkeys(rows))
         return rows
 
@@ -48,16 +48,16 @@ class CrashBisector:
             self.in_flight.pop(row, None)
 
     def note_crash(self) -> int | None:
-        """All rows in flight wait again, except one that is convicted. That one is returned."""
-        rows, trial = list(self.in_flight), self._on_trial
-        self.in_flight, self._on_trial = {}, []
+        """All rows in flight wait again, except one that has proved to be poison, which is returned."""
+        rows, group = list(self.in_flight), self._running_group
+        self.in_flight, self._running_group = {}, []
         if not rows:
             return None
-        if len(trial) == 1:
+        if len(group) == 1:
             self._lone_crashes[rows[0]] += 1
             if self._lone_crashes[rows[0]] == LONE_CRASHES:
                 return rows[0]
-        if not trial:
+        if not group:
             others = [row for row in rows if row not in self._saw_a_crash]
             rows = [row for row in rows if row in self._saw_a_crash]
             self._waiting, self._saw_a_crash = others + self._waiting, set(others)

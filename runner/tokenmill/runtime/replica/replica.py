@@ -92,7 +92,7 @@ class Replica:
         self._reported_at = 0.0
 
     def run(self) -> None:
-        while not self._is_stopping and not self._engine.verdict:
+        while not self._is_stopping and not self._engine.failure:
             for message in self._inbox.take_all(_TICK_SECONDS):
                 self._handle(message)
             completions = self._engine.collect(may_restart=not self._is_stopping)
@@ -104,8 +104,8 @@ class Replica:
             self._report()
         self._committed_rows += len(self._writer.commit())
         self._report(force=True)
-        if self._engine.verdict:
-            raise self._engine.verdict
+        if self._engine.failure:
+            raise self._engine.failure
 
     def _handle(self, message: ToReplica) -> None:
         if isinstance(message, Chunk):
@@ -143,7 +143,7 @@ class Replica:
         return sum(map(self._cost_of_held.pop, rows))
 
     def _wanted_sequences(self) -> int:
-        if self._is_stopping or self._engine.is_doubtful or self._pipeline.held_bytes > MAX_HELD_BYTES:
+        if self._is_stopping or self._engine.keeps_failing or self._pipeline.held_bytes > MAX_HELD_BYTES:
             return 0
         waiting = self._pipeline.waiting_sequences(self._sequences_per_row)
         if (

@@ -1,4 +1,4 @@
-"""An engine as a replica would like it to be: it answers every request, however often it dies on the way."""
+"""An engine that answers every request, however often its process has to be restarted."""
 
 import dataclasses
 from collections import deque
@@ -20,7 +20,7 @@ from tokenmill.store.redact import redact
 
 MAX_FAILED_STARTS = 3
 MAX_ERRORS_IN_A_ROW = 1000
-MAX_CONVICTIONS_IN_A_ROW = 8
+MAX_POISON_ROWS_IN_A_ROW = 8
 _FIRST_PROBE_ROW = 1 << 62
 _PROBE = Warmup(rows=1, prompt_tokens=2, max_tokens=1)
 
@@ -28,7 +28,7 @@ _PROBE = Warmup(rows=1, prompt_tokens=2, max_tokens=1)
 class RestartingEngine:
     """Restarts its engine and runs the rows again.
 
-    No row takes the blame for a broken engine. An error is held back until the engine has answered a later request,
+    No row is failed for a broken engine. An error is held back until the engine has answered a later request,
     and a restarted engine gets no rows until it has answered a probe.
     """
 
@@ -40,30 +40,30 @@ class RestartingEngine:
         self.log = staging.out.logs / f"attempt-{staging.attempt:04d}-replica-{assignment.place.replica}.log"
         self.limits: Limits | None = None
         """None while the engine is starting."""
-        self.verdict: TokenmillError | None = None
-        """Why the engine is past saving."""
+        self.failure: TokenmillError | None = None
+        """Why it was given up."""
         self.generated_tokens = self.prefill_tokens = 0
         self._bisector = CrashBisector()
         self._requests: list[pa.RecordBatch] = []
         self._answers: list[pa.RecordBatch] = []
-        self._failed_starts = self._errors_in_a_row = self._convictions_in_a_row = 0
+        self._failed_starts = self._errors_in_a_row = self._poison_rows_in_a_row = 0
         self._last_error = ""
         self._start(first_probe=assignment.warmup)
 
     @property
-    def is_doubtful(self) -> bool:
-        """Whether it should finish what it has before it is given more.
+    def keeps_failing(self) -> bool:
+        """If so, it gets no more rows, and is given up unless one of those that it holds succeeds.
 
-        The planner brings like rows together, so all the errors that the job may have can come in a row.
+        The planner brings similar rows together, so all the errors that the job may have can come in a row.
         """
         allowed = self._assignment.job.max_error_rate * self._assignment.total_rows
         return self._errors_in_a_row >= MAX_ERRORS_IN_A_ROW and self._errors_in_a_row > allowed
 
     def waiting_sequences(self, sequences_per_row: float) -> float:
-        """Those that have not started, whether they are here, on their way or in the executor."""
-        while self._on_their_way and self._on_their_way[0][0] <= self._client.num_applied:
-            self._on_their_way.popleft()
-        num_rows = self._bisector.num_waiting + sum(count for _, count in self._on_their_way)
+        """Those that have not started, whether they are here, in the socket or in the executor."""
+        while self._in_transit and self._in_transit[0][0] <= self._client.num_applied:
+            self._in_transit.popleft()
+        num_rows = self._bisector.num_waiting + sum(count for _, count in self._in_transit)
         return self._client.stats.waiting_sequences + num_rows * sequences_per_row
 
     def add(self, requests: pa.RecordBatch) -> None:
@@ -81,7 +81,7 @@ class RestartingEngine:
         if self.limits and (rows := self._bisector.next_rows()):
             for requests in self._requests_for(rows):
                 self._client.submit(requests)
-                self._on_their_way.append((self._client.num_sent, len(requests)))
+                self._in_transit.append((self._client.num_sent, len(requests)))
             self._recorder.submitted(len(rows))
         self._drop_finished_requests()
 
@@ -89,13 +89,13 @@ class RestartingEngine:
         """The completions that can be trusted."""
         try:
             for completions in self._client.collect(has_work=bool(self._bisector.in_flight or self._probes)):
-                self._sort_out(completions)
+                self._receive(completions)
             self._follow_engine()
         except EngineFailure as failure:
             if may_restart:
                 self._restart(failure)
-        if self.is_doubtful and not (self._bisector.in_flight or self._bisector.num_waiting):
-            self.verdict = JobFailed(
+        if self.keeps_failing and not (self._bisector.in_flight or self._bisector.num_waiting):
+            self.failure = JobFailed(
                 f"the engine failed {self._errors_in_a_row:,} requests in a row: {self._last_error}"
             )
         answers, self._answers = self._answers, []
@@ -107,8 +107,8 @@ class RestartingEngine:
     def _start(self, first_probe: Warmup | None) -> None:
         self._first_probe = first_probe
         self._probes: set[int] = set()
-        self._doubted: list[pa.RecordBatch] = []
-        self._on_their_way: deque[tuple[int, int]] = deque()
+        self._held_errors: list[pa.RecordBatch] = []
+        self._in_transit: deque[tuple[int, int]] = deque()
         self._stats_when_ready = self._stats = ExecutorStats()
         self._recorder.engine_starting()
         assignment = self._assignment
@@ -118,7 +118,7 @@ class RestartingEngine:
         limits, stats = self._client.limits, self._client.stats
         if limits is None:
             return
-        if not self._probes and (self._first_probe or self._doubted):
+        if not self._probes and (self._first_probe or self._held_errors):
             self._send_probe(self._first_probe or _PROBE, limits)
             self._first_probe = None
         if self.limits is None and not self._probes:
@@ -145,7 +145,7 @@ class RestartingEngine:
         self._client.submit(pa.RecordBatch.from_pylist(lines, REQUESTS))
         self._probes = set(range(_FIRST_PROBE_ROW, _FIRST_PROBE_ROW + probe.rows))
 
-    def _sort_out(self, completions: pa.RecordBatch) -> None:
+    def _receive(self, completions: pa.RecordBatch) -> None:
         if completions["finish_reason"].null_count:
             completions = completions.filter(completions["finish_reason"].is_valid())  # streamed tokens
         rows = completions["row"].to_numpy()
@@ -154,25 +154,25 @@ class RestartingEngine:
         if (codes := completions["error_code"]).null_count < len(rows):
             is_error = codes.is_valid().to_numpy(zero_copy_only=False)
             failed = is_error & ~pc.is_in(codes, pa.array(ROW_FAULTS)).to_numpy(zero_copy_only=False)
-        # A row's own fault speaks neither against the engine nor for it.
+        # A row's own fault says nothing about the engine's health.
         if (~is_error | is_probe & ~failed).any():
-            self._clear_doubts()
+            self._accept_held_errors()
         if (is_settled := ~failed & ~is_probe).any():
             self._accept(completions if is_settled.all() else completions.filter(is_settled))
         if (~is_error & ~is_probe).any():
-            self._errors_in_a_row = self._convictions_in_a_row = 0
+            self._errors_in_a_row = self._poison_rows_in_a_row = 0
         if failed.any():
             self._last_error = completions["error"].filter(failed)[-1].as_py()
             if is_probe[failed].any():
                 raise EngineFailure(f"the engine fails every request: {self._last_error}")
-            self._doubted.append(completions.filter(failed))
+            self._held_errors.append(completions.filter(failed))
         self._probes.difference_update(rows[is_probe].tolist())
 
-    def _clear_doubts(self) -> None:
-        for errors in self._doubted:
+    def _accept_held_errors(self) -> None:
+        for errors in self._held_errors:
             self._accept(errors)
             self._errors_in_a_row += len(errors)
-        self._doubted = []
+        self._held_errors = []
 
     def _accept(self, completions: pa.RecordBatch) -> None:
         self._bisector.note_finished(_rows(completions))
@@ -184,23 +184,23 @@ class RestartingEngine:
         self._failed_starts += self.limits is None
         self.limits = None
         if (row := self._bisector.note_crash()) is not None:
-            self._convict(row, failure)
+            self._fail_poison_row(row, failure)
         if failure.job_is_at_fault:
-            self.verdict = InvalidJob(str(failure))
+            self.failure = InvalidJob(str(failure))
         elif self._failed_starts >= MAX_FAILED_STARTS or not failure.is_worth_a_restart:
-            self.verdict = JobFailed(f"{failure} (see {self.log})")
-        elif self._convictions_in_a_row >= MAX_CONVICTIONS_IN_A_ROW:
-            self.verdict = JobFailed(f"each of the last {self._convictions_in_a_row} rows ended its engine: {failure}")
+            self.failure = JobFailed(f"{failure} (see {self.log})")
+        elif self._poison_rows_in_a_row >= MAX_POISON_ROWS_IN_A_ROW:
+            self.failure = JobFailed(f"each of the last {self._poison_rows_in_a_row} rows ended its engine: {failure}")
         else:
             self._warn(f"{failure}. Restarting it (see {self.log})")
             self._start(first_probe=self._assignment.warmup or _PROBE)
 
-    def _convict(self, row: int, failure: EngineFailure) -> None:
+    def _fail_poison_row(self, row: int, failure: EngineFailure) -> None:
         self._warn(f"row {row} keeps ending its engine, and becomes an error row")
         message = f"run on its own, this row ended its engine {LONE_CRASHES} times: {redact(str(failure))}"
         schema = completion_schema(self._assignment.setup.sampling)
         self._answers.append(pack_completions([error_completion(row, ErrorCode.ENGINE_CRASH, message)], schema))
-        self._convictions_in_a_row += 1
+        self._poison_rows_in_a_row += 1
 
     def _requests_for(self, rows: list[int]) -> list[pa.RecordBatch]:
         wanted = pa.array(rows, pa.int64())

@@ -19,7 +19,7 @@ from tokenmill.rows.pending import PendingRows
 from tokenmill.runtime.messages import Assignment
 from tokenmill.runtime.replica.crash_bisector import LONE_CRASHES, CrashBisector
 from tokenmill.runtime.replica.pipeline import PromptPipeline
-from tokenmill.runtime.replica.restarting_engine import MAX_CONVICTIONS_IN_A_ROW, MAX_FAILED_STARTS, RestartingEngine
+from tokenmill.runtime.replica.restarting_engine import MAX_FAILED_STARTS, MAX_POISON_ROWS_IN_A_ROW, RestartingEngine
 
 FIRST_ROWS = 1000
 _LIVE_BATCHES, _LEAST_LIVE_ROWS = 4, 256  # how far to go in taking more rows while the others wait for their tools
@@ -164,7 +164,7 @@ class RolloutPipeline:
         message = f"run on its own, {LONE_CRASHES} times, this row's process {loss}"
         self._ended[row] = EndedRow(Ending(row, 0, str(code), message), None)
         self._convictions_in_a_row += 1
-        if self._convictions_in_a_row >= MAX_CONVICTIONS_IN_A_ROW:
+        if self._convictions_in_a_row >= MAX_POISON_ROWS_IN_A_ROW:
             raise JobFailed(f"on each of the last {self._convictions_in_a_row} rows, the rollout's process {loss}")
 
     def _replace_worker(self, why: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-Request = tuple[list[int], list[int]]
+PromptAndLengths = tuple[list[int], list[int]]
 
 _MOST_SEQUENCES = 1024
 _KV_SHARE = 0.6  # the rest is for the activations of the prompts
@@ -36,11 +36,11 @@ def load_model(folder: str, engine: dict[str, Any]) -> Any:
     return model.eval()
 
 
-def padded_lengths(batch: list[Request]) -> tuple[int, int]:
+def padded_lengths(batch: list[PromptAndLengths]) -> tuple[int, int]:
     return max(len(ids) for ids, _ in batch), max(max(lengths) for _, lengths in batch)
 
 
-def generate(model: Any, batch: list[Request], options: dict[str, Any]) -> float:
+def generate(model: Any, batch: list[PromptAndLengths], options: dict[str, Any]) -> float:
     """The seconds that it took."""
     began = time.perf_counter()
     width, length = padded_lengths(batch)
@@ -62,7 +62,7 @@ def room_in_tokens(model: Any) -> int:
     return int(_KV_SHARE * torch.cuda.mem_get_info()[0] / bytes_per_token)
 
 
-def count_fitting(requests: list[Request], room: int, beams: int) -> int:
+def count_fitting(requests: list[PromptAndLengths], room: int, beams: int) -> int:
     """How many of the first requests make a batch, padded to their longest prompt and answer. At least one."""
     width = length = 0
     for count, (ids, lengths) in enumerate(requests, 1):
@@ -72,7 +72,7 @@ def count_fitting(requests: list[Request], room: int, beams: int) -> int:
     return len(requests)
 
 
-def time_requests(model: Any, requests: list[Request], options: dict[str, Any]) -> dict[str, Any]:
+def time_requests(model: Any, requests: list[PromptAndLengths], options: dict[str, Any]) -> dict[str, Any]:
     """Batches that ran out of memory are not on the clock."""
     beams, room = options["num_beams"], room_in_tokens(model)
     if beams == 1:

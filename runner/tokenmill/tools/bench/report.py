@@ -18,14 +18,14 @@ from tokenmill.runtime.resolve import resolve
 from tokenmill.store.redact import redact
 from tokenmill.tools.bench.against import TOOLS, OtherTool
 from tokenmill.tools.bench.timing import Figures, scratch_folder, time_workload
-from tokenmill.tools.bench.workload import Shape, change, make_workload
+from tokenmill.tools.bench.workload import WorkloadShape, change, make_workload
 
 log = logging.getLogger(__name__)
 
-Report = dict[str, Any]
+BenchReport = dict[str, Any]
 
 
-def benchmark(job: Job, shape: Shape, against: Sequence[str] = ()) -> Report:
+def benchmark(job: Job, shape: WorkloadShape, against: Sequence[str] = ()) -> BenchReport:
     """Our figures are at the top level. A comparison that fails has an `error`, and costs none of the others."""
     with scratch_folder() as scratch:
         workload = make_workload(job, shape, scratch)
@@ -80,7 +80,7 @@ def check_writable(path: Path, job: Job, option: str) -> None:
         raise InvalidJob(f"{option}: cannot write in {folder}")
 
 
-def write_report(report: Report, path: Path) -> None:
+def write_report(report: BenchReport, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x") as file:
@@ -115,7 +115,7 @@ _LINES: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def tabulate(report: Report) -> Table:
+def tabulate(report: BenchReport) -> Table:
     columns = [report, *(other for other in report["against"] if "error" not in other)]
     table = Table("", box=None, caption="The weights were random." if report["random_weights"] else None)
     for figures in columns:

@@ -15,7 +15,7 @@ from tokenmill.executors.protocol import Setup
 from tokenmill.executors.vllm.arguments import llm_arguments, sampler_arguments
 from tokenmill.job.sampling import Sampling
 
-Request = tuple[list[int], int]  # a prompt, and the length of its answer
+PromptAndLength = tuple[list[int], int]  # a prompt, and the length of its answer
 
 _WARMUP_REQUESTS, _WARMUP_TOKENS = 16, 8
 
@@ -25,14 +25,14 @@ def load_model(setup: Setup) -> Any:
     return vllm.LLM(**llm_arguments(setup) | {"disable_log_stats": True})
 
 
-def generate(llm: Any, requests: list[Request], sampling: Sampling) -> list[Any]:
+def generate(llm: Any, requests: list[PromptAndLength], sampling: Sampling) -> list[Any]:
     prompts = [{"prompt_token_ids": ids} for ids, _ in requests]
     options = sampler_arguments(sampling) | {"ignore_eos": True, "detokenize": False}
     parameters = [vllm.SamplingParams(max_tokens=length, **options) for _, length in requests]
     return list(llm.generate(prompts, parameters, use_tqdm=False))
 
 
-def time_requests(llm: Any, requests: list[Request], sampling: Sampling) -> dict[str, Any]:
+def time_requests(llm: Any, requests: list[PromptAndLength], sampling: Sampling) -> dict[str, Any]:
     generate(llm, [(ids, min(length, _WARMUP_TOKENS)) for ids, length in requests[:_WARMUP_REQUESTS]], sampling)
     llm.reset_prefix_cache()
     began = time.perf_counter()

@@ -28,7 +28,7 @@ _SEED = 128_128  # not the warm-up's, whose prompts would then be ours
 
 
 @dataclass(frozen=True)
-class Shape:
+class WorkloadShape:
     """The workload that the user asked for. With an `input_len` it is synthetic."""
 
     requests: int | None = None
@@ -64,7 +64,7 @@ def change(job: Job, settings: Mapping[str, Any]) -> Job:
     return load_job(nest(settings, job.model_dump(mode="json", exclude_unset=True)))
 
 
-def make_workload(job: Job, shape: Shape, folder: Path) -> Workload:
+def make_workload(job: Job, shape: WorkloadShape, folder: Path) -> Workload:
     """Any rows that have to be written go in `folder`."""
     settings: dict[str, Any] = {"max_error_rate": 1, "output.path": folder / "unused"}
     if shape.input_len:

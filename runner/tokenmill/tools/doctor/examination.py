@@ -53,4 +53,4 @@ def _examine(job: Job | None, hosts: list[RankHost] | None) -> Iterator[Finding]
     yield check_spawning(is_needed=blueprint.mode == "orchestrator")
     shape = f"{counted(blueprint.world_size, 'worker')} on {counted(len(place.nodes), 'node')}"
     yield Finding("job", "ok", f"backend {setup.engine.backend}, as {reason}; {blueprint.mode} mode, {shape}")
-    yield from try_engine(job, setup, place)
+    yield from try_engine(setup, place)

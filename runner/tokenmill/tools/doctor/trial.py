@@ -18,9 +18,8 @@ from tokenmill.executors.backends import get_backend
 from tokenmill.executors.batches import REQUESTS, TOKEN_IDS
 from tokenmill.executors.protocol import Setup
 from tokenmill.inputs.layout import lay_out
-from tokenmill.job.io import Input
 from tokenmill.job.sampling import Sampling
-from tokenmill.job.spec import Job
+from tokenmill.job.spec import RowSettings
 from tokenmill.rows.prepare import Preparer
 from tokenmill.tools.doctor.finding import Finding
 
@@ -34,7 +33,7 @@ class RequestFailed(TokenmillError):
     """The engine answered a plain request with an error."""
 
 
-def try_engine(job: Job, setup: Setup, place: Place) -> Iterator[Finding]:
+def try_engine(setup: Setup, place: Place) -> Iterator[Finding]:
     descriptor, name = tempfile.mkstemp(prefix="tokenmill-doctor-", suffix=".log")
     os.close(descriptor)
     log, started = Path(name), time.monotonic()
@@ -43,11 +42,11 @@ def try_engine(job: Job, setup: Setup, place: Place) -> Iterator[Finding]:
         with LocalEngine(setup, get_backend(setup.engine.backend).inspect(setup), place, log) as engine:
             context = f"a context of {engine.limits.max_sequence_tokens:,} tokens"
             yield Finding("engine", "ok", f"loaded in {time.monotonic() - started:.1f} s, with {context}")
-            trial = Trial(engine, setup)
+            trial = EngineTrial(engine, setup)
             yield trial.greedy()
             yield trial.sampling()
             yield trial.eos()
-            yield trial.long_rows(job, LONGEST_TRIED_ON_GPUS if place.gpus else LONGEST_TRIED_ON_CPU)
+            yield trial.long_rows(LONGEST_TRIED_ON_GPUS if place.gpus else LONGEST_TRIED_ON_CPU)
     except TokenmillError as error:
         remedy = "If memory ran out, lower engine.kv_fraction or engine.max_batch_tokens, or shard the model more"
         yield Finding("engine", "FAIL", f"{error}\nAll that it printed is in {log}\n{remedy}")
@@ -69,7 +68,7 @@ def _with_trial_sampling(setup: Setup) -> Setup:
     return sampled
 
 
-class Trial:
+class EngineTrial:
     def __init__(self, engine: LocalEngine, setup: Setup) -> None:
         self._engine, self._setup = engine, setup
         self._tokenizer = tokenizer = load_tokenizer(setup.model) if setup.model.tokenizer_folder else None
@@ -117,7 +116,7 @@ class Trial:
         remedy = "That is usual for a base model; for a chat model, check engine.tokenizer and engine.eos_ids"
         return Finding("EOS", "note", f"stops work, but none of {eos_ids} came in {len(ids)} tokens. {remedy}")
 
-    def long_rows(self, job: Job, longest_tried: int) -> Finding:
+    def long_rows(self, longest_tried: int) -> Finding:
         limit, token = self._engine.limits.max_prompt_tokens, self._prompt[-1]
         length = min(limit, longest_tried)
         try:
@@ -125,10 +124,9 @@ class Trial:
         except RequestFailed as error:
             remedy = "Raise engine.kv_fraction or engine.kv_tokens, or lower engine.max_sequence_tokens"
             return Finding("long rows", "FAIL", f"a prompt of {length:,} tokens should fit, but {error}\n{remedy}")
-        output = job.output.model_copy(update={"columns": (), "text": False})
-        job = job.model_copy(update={"input": Input(path=(os.devnull,)), "output": output, "sampling": Sampling()})
+        settings = RowSettings(engine=self._setup.engine)
         rows = pa.table({"input_ids": pa.array([[token] * (limit + 1)], TOKEN_IDS)})
-        preparer = Preparer(job, lay_out(rows.schema, set(), job), self._setup.model, self._engine.limits)
+        preparer = Preparer(settings, lay_out(rows.schema, set(), settings), self._setup.model, self._engine.limits)
         (code,) = preparer.prepare(rows.append_column("row", pa.array([0]))).errors["error_code"].to_pylist()
         return Finding("long rows", "ok", f"{length:,} prompt tokens ran, and {limit + 1:,} are an error row ({code})")
 

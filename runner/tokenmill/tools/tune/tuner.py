@@ -17,7 +17,7 @@ from tokenmill.runtime.resolve import resolve, resolve_engine
 from tokenmill.store.redact import redact
 from tokenmill.tools.bench.report import check_writable
 from tokenmill.tools.bench.timing import scratch_folder, time_workload
-from tokenmill.tools.bench.workload import Shape, Workload, change, make_workload
+from tokenmill.tools.bench.workload import Workload, WorkloadShape, change, make_workload
 from tokenmill.tools.tune.grid import default_grid, look_up
 from tokenmill.tools.tune.journal import Journal, describe_conditions
 from tokenmill.tools.tune.profile import check_replaceable, describe, generates, unit, write_profile
@@ -32,7 +32,7 @@ class _OutOfTime(BaseException):
     """Like Ctrl-C, it passes every handler on its way out of a run, and the run's processes are ended."""
 
 
-def tune_job(job: Job, shape: Shape, profile: Path, max_trials: int, budget_seconds: float) -> Search:
+def tune_job(job: Job, shape: WorkloadShape, profile: Path, max_trials: int, budget_seconds: float) -> Search:
     """Search, time the finalists again, and write the winner to `profile`. The trials are kept beside it.
 
     With a budget of 0, the job's own settings are timed, however long that takes, and nothing else.

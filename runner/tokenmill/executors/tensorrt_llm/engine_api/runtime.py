@@ -12,7 +12,7 @@ from tokenmill.executors.calls.call import Call
 from tokenmill.executors.calls.runtime import Reply
 from tokenmill.executors.protocol import ExecutorStats, Setup
 from tokenmill.executors.tensorrt_llm.engine_api.engine_folder import BuiltEngine, Speculation
-from tokenmill.executors.tensorrt_llm.engine_api.settings import Settings, find_executor_worker, needs_stream
+from tokenmill.executors.tensorrt_llm.engine_api.settings import RuntimeSettings, find_executor_worker, needs_stream
 from tokenmill.executors.tensorrt_llm.installation import import_upstream
 from tokenmill.executors.tensorrt_llm.metrics import IterationTotals, timings
 from tokenmill.executors.tensorrt_llm.samplers import Sampler, end_id, sampler_arguments, stop_ids, values_out_of_range
@@ -34,7 +34,7 @@ class _Enqueued:
 class TensorrtRuntime:
     has_min_tokens = False  # its own holds back just one id
 
-    def __init__(self, setup: Setup, built: BuiltEngine, settings: Settings) -> None:
+    def __init__(self, setup: Setup, built: BuiltEngine, settings: RuntimeSettings) -> None:
         if (release := import_upstream("tensorrt_llm").__version__) != built.release:
             logger.warning("TensorRT-LLM %s built this engine, so %s may fail to load it", built.release, release)
         self._api = api = import_upstream("tensorrt_llm.bindings.executor")
@@ -136,7 +136,7 @@ class TensorrtRuntime:
         return request_id
 
 
-def _executor_config(api: Any, setup: Setup, built: BuiltEngine, settings: Settings) -> Any:
+def _executor_config(api: Any, setup: Setup, built: BuiltEngine, settings: RuntimeSettings) -> Any:
     """All goes by keyword into constructors: positions move between releases, and a misspelt attribute is accepted."""
     engine = setup.engine
     policy = getattr(api.CapacitySchedulerPolicy, (engine.scheduler_policy or "guaranteed_no_evict").upper())
@@ -164,7 +164,7 @@ def _executor_config(api: Any, setup: Setup, built: BuiltEngine, settings: Setti
     )
 
 
-def _parallel_config(api: Any, setup: Setup, built: BuiltEngine, settings: Settings) -> Any:
+def _parallel_config(api: Any, setup: Setup, built: BuiltEngine, settings: RuntimeSettings) -> Any:
     gpus_per_node = built.world_size // setup.num_nodes
     if gpus_per_node > built.gpus_per_node:
         raise InvalidJob(

@@ -19,14 +19,14 @@ DEFAULT_EAGLE_PATHS, DEFAULT_EAGLE_DEPTH, DEFAULT_EAGLE_PARENTS = 63, 4, 10
 
 
 @dataclass(frozen=True)
-class Settings:
+class RuntimeSettings:
     mode: Literal["orchestrator", "leader"]
     prefix_reuse: bool
     chunked_prefill: bool
     limits: Limits
 
 
-def resolve_settings(setup: Setup, built: BuiltEngine) -> Settings:
+def resolve_settings(setup: Setup, built: BuiltEngine) -> RuntimeSettings:
     engine = setup.engine
     can_page = built.pages_context and (setup.gpu_capability is None or setup.gpu_capability >= (8, 0))
     obstacles = {}
@@ -51,7 +51,7 @@ def resolve_settings(setup: Setup, built: BuiltEngine) -> Settings:
         refuse(setup, {"engine.scheduler_policy": reason})
     batch_size = (engine.max_batch_size or built.max_batch_size) * built.pipeline_parallel
     limits = Limits(built.vocab_size, max_prompt, context, batch_size)
-    return Settings(_choose_mode(setup, built), prefix_reuse, chunked_prefill, limits)
+    return RuntimeSettings(_choose_mode(setup, built), prefix_reuse, chunked_prefill, limits)
 
 
 def needs_stream(setup: Setup) -> bool:

@@ -1,5 +1,6 @@
-"""Arguments that several commands take."""
+"""What several commands share. Each command imports its own code, so that `--help` and a rank start quickly."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -11,3 +12,8 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in sampling.max_tokens=64. Repeatable."),
 ]
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="tokenmill: %(message)s")
+    logging.getLogger("tokenmill").setLevel(logging.INFO)
