@@ -1,12 +1,12 @@
 """The calls of a replica's live rows, from when the worker makes them until their row is written."""
 
 import hashlib
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic_core import to_json
 
 from tokenmill.inputs.arrays import Ragged
 from tokenmill.rollout.admission import Admission
@@ -136,7 +136,7 @@ class Calls:
         row.prompt_tokens += results[0]["num_prompt_tokens"] or 0
         row.output_tokens += sum(result["num_output_tokens"] for result in results)
         row.last_output_tokens = results[0]["num_output_tokens"]
-        call.answer, call.cells = json.dumps(results, separators=(",", ":")), {}
+        call.answer, call.cells = to_json(results).decode(), {}
         if call.ticket is not None:
             self._answers.append((call.ticket, call.answer))
         return call.row

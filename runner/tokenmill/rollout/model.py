@@ -1,8 +1,9 @@
 """The model, as a rollout sees it."""
 
-import json
 from collections.abc import Callable, Container, Coroutine, Mapping, Sequence
 from typing import Any
+
+from pydantic_core import to_json
 
 from tokenmill.rollout.records import as_plain
 from tokenmill.store.results import Result
@@ -10,8 +11,6 @@ from tokenmill.store.results import Result
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""
 Reply = Coroutine[Any, Any, list[Result]]
-
-_to_json = json.JSONEncoder(default=as_plain, separators=(",", ":")).encode
 
 
 class CallFailed(Exception):
@@ -52,4 +51,5 @@ class Model:
                     f"the engine was not loaded for the option {name}. If it is a sampling option or a variable of the "
                     f"chat template, the rollout's source must name it, as in {name}=options.get({name!r})"
                 )
-        return self._call({name: _to_json(value) for name, value in (options | texts).items() if value is not None})
+        given = {name: value for name, value in (options | texts).items() if value is not None}
+        return self._call({name: to_json(value, fallback=as_plain).decode() for name, value in given.items()})

@@ -107,7 +107,7 @@ def _form_of(annotation: Any, enclosing: tuple[type, ...]) -> _Form | None:
         return _choice_form(typing.get_args(annotation))
     if item := _item_of(annotation):
         items = _form_of(item, enclosing)
-        return items and _list_form(items)
+        return items and _list_form(items, item)
     if annotation in list(_SCALARS):
         return _scalar_form(annotation)
     if isinstance(annotation, enum.EnumMeta):
@@ -150,10 +150,12 @@ def _choice_form(choices: tuple[Any, ...]) -> _Form | None:
     return _Form(scalar.arrow_type, convert)
 
 
-def _list_form(items: _Form) -> _Form:
+def _list_form(items: _Form, kind: Any) -> _Form:
     def convert(value: Any, name: str) -> list[Any]:
         if not isinstance(value, list | tuple | np.ndarray):
             raise WrongRecord(f"{name} should be a list, not {value!r:.60}")
+        if kind in (int, float) and set(map(type, value)) == {kind} and max(map(abs, value)) < 2**63:
+            return list(value)  # token ids and log-probabilities, ten times as fast
         name = f"an item of {name}"
         return [items.convert(item, name) for item in value]
 

@@ -1,7 +1,6 @@
 """Runs the function for many rows on one event loop, so that a row that fails or hangs costs no other."""
 
 import asyncio
-import json
 import signal
 import sys
 import threading
@@ -16,6 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import pyarrow as pa
+from pydantic_core import from_json
 
 from tokenmill.errors import ErrorCode
 from tokenmill.inputs.columns import python_rows
@@ -184,7 +184,7 @@ class Runner:
         future = row.calls[ticket] = self._loop.create_future()
         self._callers[ticket] = row
         self._post(Call(ticket, row.number, place, cells))
-        results = [Result(row=row.number, **line) for line in json.loads(await future)]
+        results = [Result(row=row.number, **line) for line in from_json(await future)]
         if results[0].error_code:
             raise CallFailed(results[0].error_code, results[0].error or "")
         return results
