@@ -121,7 +121,7 @@ def test_a_refusal_names_every_key_in_use_and_no_other(tiny_model):
 
 
 def test_an_engine_folder_is_refused_on_a_backend_for_checkpoints(tiny_engine):
-    with pytest.raises(InvalidJob, match=r"set engine\.backend: tensorrt"):
+    with pytest.raises(InvalidJob, match=r"Name the checkpoint"):
         setup_for(tiny_engine, backend="builtin")
 
 

@@ -169,7 +169,7 @@ def test_a_folder_that_is_no_current_engine_is_named_for_what_it_is(tmp_path, co
 
 
 def test_a_hugging_face_checkpoint_is_no_engine(tiny_model):
-    with pytest.raises(InvalidJob, match=r"Hugging Face checkpoint.*trtllm or builtin"):
+    with pytest.raises(InvalidJob, match=r"Hugging Face checkpoint.*tokenmill build"):
         inspect(setup_for(tiny_model, backend="tensorrt"))
 
 

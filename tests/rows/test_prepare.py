@@ -5,19 +5,15 @@ import shutil
 import pyarrow as pa
 import pytest
 
-from support.data import CONTEXT, LIMITS, echo, make_job, prompts_of, run_table, write_parquet
+from support.data import CONTEXT, LIMITS, ROOMY, echo, make_job, prompts_of, run_table, write_parquet
 from support.jobs import write_bare_model
-from support.models import TINY_VOCAB_SIZE
 from tokenmill.checkpoint.files import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.batches import unpack_requests
-from tokenmill.executors.protocol import Limits
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.engine import Engine
 from tokenmill.rows.prepare import Preparer
-
-ROOMY = Limits(TINY_VOCAB_SIZE, 512, 512, 8)
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def test_a_setting_that_an_older_manifest_lacks_is_equal_at_its_default(job_file
 
 def test_a_folder_never_mixes_results_from_before_and_after_a_mend(job_file, monkeypatch):
     begin(job_file)
-    monkeypatch.setattr(fingerprint, "_mends", lambda *job: {"spaces": "spaces are kept now"})
+    monkeypatch.setattr(fingerprint, "mends", lambda *job: {"spaces": "spaces are kept now"})
     assert changes(job_file) == ["spaces are kept now"]
     begin(job_file, "output.path=" + str(job_file.parent / "later"))
     assert changes(job_file, "output.path=" + str(job_file.parent / "later")) == []

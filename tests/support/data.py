@@ -1,5 +1,7 @@
 """Takes a job through the data path in this process, with scripted answers in place of an engine."""
 
+import json
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -16,6 +18,7 @@ from tokenmill.rows.prepare import Preparer
 
 CONTEXT = 64
 LIMITS = Limits(TINY_VOCAB_SIZE, CONTEXT, CONTEXT, 8)
+ROOMY = Limits(TINY_VOCAB_SIZE, 8192, 8192, 8)
 
 
 def make_job(path, model="/no/model", **sections):
@@ -28,6 +31,12 @@ def make_job(path, model="/no/model", **sections):
 def write_parquet(path, columns, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path, **options)
+    return path
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
@@ -65,3 +74,11 @@ def prompts_of(path, model, limits=LIMITS, **sections):
     """For each row, the ids that reach the engine, or else its error code."""
     results = run_table(make_job(path, model, **sections), limits=limits).to_pylist()
     return [result["error_code"] or result["output_ids"] for result in results]
+
+
+def texts_of(path, model, **sections):
+    """For each row, the text that reaches the engine, or else its error."""
+    results = run_table(make_job(path, model, **sections), limits=ROOMY).select(["error_code", "error", "output_text"])
+    return [
+        f"{code}: {error}" if code else text for code, error, text in zip(*results.to_pydict().values(), strict=True)
+    ]

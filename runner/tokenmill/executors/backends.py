@@ -6,7 +6,7 @@ from typing import cast
 from tokenmill.errors import InvalidJob
 from tokenmill.executors import vllm
 from tokenmill.executors.custom import CustomBackend
-from tokenmill.executors.protocol import Backend, Setup
+from tokenmill.executors.protocol import Backend, Blueprint, Setup
 from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.executors.unsupported import refuse_other_backends_settings
 
@@ -46,6 +46,35 @@ def get_backend(name: str) -> Backend:
     return CustomBackend(name)
 
 
+def inspect_with(setup: Setup, backend: str) -> tuple[Setup, Blueprint]:
+    """A refusal ends with the backends that accept the job. No backend names another, as that may refuse it too."""
+    try:
+        return _inspect(setup, backend)
+    except InvalidJob as error:
+        ways_out = [_way_out(other) for other in BACKENDS if backend in BACKENDS and _accepts(setup, other)]
+        raise InvalidJob("\n".join([str(error), *ways_out])) from None
+
+
+def _accepts(setup: Setup, backend: str) -> bool:
+    lacks_gpu = backend in ("tensorrt", "trtllm") and setup.gpu_capability is None
+    return not lacks_gpu and not _refusal(setup, backend)
+
+
+def _way_out(backend: str) -> str:
+    if backend == "builtin":
+        return "engine.backend: builtin accepts this job"
+    library, is_installed = (
+        ("vLLM", vllm.is_installed()) if backend == "vllm" else ("TensorRT-LLM", find_installation())
+    )
+    needs = f"a {library} that knows the model" + ("" if is_installed else ", and none is installed here")
+    return f"engine.backend: {backend} accepts these settings. It needs {needs}"
+
+
+def _inspect(setup: Setup, backend: str) -> tuple[Setup, Blueprint]:
+    setup = with_backend(setup, backend)
+    return setup, get_backend(backend).inspect(setup)
+
+
 def with_backend(setup: Setup, backend: str) -> Setup:
     """Makes the checks that all our backends share. `Backend.inspect` makes the rest."""
     setup = setup.model_copy(update={"engine": setup.engine.model_copy(update={"backend": backend})})
@@ -58,7 +87,7 @@ def with_backend(setup: Setup, backend: str) -> Setup:
 
 def _refusal(setup: Setup, backend: str) -> str | None:
     try:
-        get_backend(backend).inspect(with_backend(setup, backend))
+        _inspect(setup, backend)
     except InvalidJob as error:
         return str(error)
     return None
@@ -72,7 +101,7 @@ def _check_model_kind(setup: Setup) -> None:
     elif setup.model.is_tensorrt:
         raise InvalidJob(
             f"engine.model: {setup.model.folder} was written by TensorRT-LLM's tools, but the {setup.engine.backend} "
-            "backend loads Hugging Face checkpoints. Name the checkpoint, or set engine.backend: tensorrt"
+            "backend loads Hugging Face checkpoints. Name the checkpoint"
         )
 
 

@@ -22,7 +22,7 @@ def refuse(setup: Setup, reasons: Mapping[str, str]) -> None:
 
 def refuse_other_backends_settings(setup: Setup) -> None:
     reasons = {
-        f"{key}.{name}": f"remove it, or set engine.backend to {' or '.join(backends)}"
+        f"{key}.{name}": f"it is for {' or '.join(backends)}"
         for key, section in (("engine", setup.engine), ("sampling", setup.sampling))
         for name in type(section).model_fields
         if (backends := section.backends_of(name)) and setup.engine.backend not in backends

@@ -67,7 +67,7 @@ def common_field(first: pa.Field, second: pa.Field) -> pa.Field | None:
         return first
     if pa.types.is_null(first.type):
         return second
-    if any(field.metadata or _has_json(field.type) for field in (first, second)):
+    if any(field.metadata or _has_type(field.type, _JSON) for field in (first, second)):
         return json_field(first.name)
     try:
         return pa.unify_schemas([pa.schema([first]), pa.schema([second])], promote_options="permissive").field(0)
@@ -86,8 +86,17 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, constants: dict[str, str |
         if holds_json(field) and not isinstance(array.type, pa.JsonType):
             array = json_array(python_values(batch, field.name) if field.name in present else array.to_pylist())
         # In two steps, as Arrow cannot decode a dictionary of string views, which is what Polars writes.
-        arrays[field.name] = array.cast(plain_type(array.type, keep_dictionaries=True)).cast(field.type)
+        arrays[field.name] = cast(cast(array, plain_type(array.type, keep_dictionaries=True)), field.type)
     return arrays
+
+
+def cast(array: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> Any:
+    """Arrow's own cast corrupts lists that hold its null type, such as messages whose `name` is null in every row."""
+    if array.type == kind:
+        return array
+    if _has_type(kind, pa.null()) and _has_type(array.type, pa.null()):
+        return pa.array(array.to_pylist(), kind)
+    return array.cast(kind)
 
 
 def split_path(path: str, columns: Iterable[str]) -> tuple[str, list[str]]:
@@ -175,5 +184,5 @@ def _decode_json(text: str | None) -> Any:
         return text
 
 
-def _has_json(kind: pa.DataType) -> bool:
-    return kind == _JSON or any(_has_json(kind.field(index).type) for index in range(kind.num_fields))
+def _has_type(kind: pa.DataType, part: pa.DataType) -> bool:
+    return kind == part or any(_has_type(kind.field(index).type, part) for index in range(kind.num_fields))

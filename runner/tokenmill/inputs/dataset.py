@@ -60,6 +60,10 @@ class Dataset:
     layout: Layout
     num_rows: int
 
+    @property
+    def has_mended_cells(self) -> bool:
+        return any(isinstance(reader, RecordReader) and reader.has_mended_cells for _, reader in self._readers)
+
     def rows_of_files(self) -> list[range]:
         """For each of `files`. Those past `input.limit` have none."""
         counts = {file.shown: reader.num_rows for file, reader in self._readers}

@@ -73,7 +73,7 @@ class Template:
     def __init__(self, source: str | tuple[TemplateMessage, ...]) -> None:
         sandbox = _Environment()
         self._roles = None if isinstance(source, str) else [message.role for message in source]
-        self.texts = texts = [source] if isinstance(source, str) else [message.content for message in source]
+        self._texts = texts = [source] if isinstance(source, str) else [message.content for message in source]
         try:
             trees = [sandbox.parse(text) for text in texts]
             self._parts = [sandbox.compile_tree(sandbox.parse(text)) for text in texts]
@@ -89,7 +89,7 @@ class Template:
         """The columns that it needs, in the order of their first use."""
         used = [name for name in self._variables if name in available or name not in self._builtins]
         for name in [] if used else available:
-            if any(f"{{{name}}}" in text for text in self.texts):
+            if any(f"{{{name}}}" in text for text in self._texts):
                 raise InvalidJob(f"input.template: every row would get the same prompt. Write {{{{ {name} }}}}")
         return used
 
@@ -125,7 +125,7 @@ def _as_data(value: Any, name: str) -> Any:
 
 
 def _printable(value: Any) -> Any:
-    if isinstance(value, str | _Missing):
+    if isinstance(value, str | jinja2.Undefined):
         return value
     if isinstance(value, (dict, list, tuple, *_LAZY)):
         return _to_json(value)

@@ -40,6 +40,8 @@ def dump_job(job: Job) -> str:
     values = job.model_dump(mode="json")
     if "max_tokens" not in job.sampling.model_fields_set:
         del values["sampling"]["max_tokens"]  # said outright, it would overrule a benchmark file's own lengths
+    if job.sampling.from_model and "repetition_penalty" not in job.sampling.model_fields_set:
+        del values["sampling"]["repetition_penalty"]  # and this the model's
     return to_yaml(values)
 
 

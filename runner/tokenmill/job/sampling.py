@@ -42,8 +42,10 @@ JsonText = Annotated[
     str, BeforeValidator(_as_json_text), WithJsonSchema({"anyOf": [{"type": "object"}, {"type": "string"}]})
 ]
 
-# These shape the result files, so they cannot vary by row.
-JOB_WIDE_OPTIONS = frozenset({"logprobs", "top_logprobs", "prompt_logprobs", "tempered_logprobs", "columns"})
+# These shape the result files or are settled once, so they cannot vary by row.
+JOB_WIDE_OPTIONS = frozenset(
+    {"logprobs", "top_logprobs", "prompt_logprobs", "tempered_logprobs", "from_model", "columns"}
+)
 CONSTRAINTS = ("json_schema", "regex", "choices")
 _RANDOMISING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 
@@ -57,6 +59,8 @@ class Sampling(Section):
     """EOS and `stop_ids` cannot be chosen before this many tokens."""
     n: int | None = Field(None, ge=1, le=65536)
     """Answers per row. By default 1, or every beam."""
+    from_model: bool = False
+    """Start from the `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` in generation_config.json."""
     temperature: NonNegativeFloat | None = None
     """0 is always greedy. Unset, it is 1 if `top_k`, `top_p` or `min_p` is set, and otherwise 0."""
     top_k: int | None = Field(None, ge=1, lt=2**31)
@@ -155,7 +159,7 @@ class Sampling(Section):
                 raise ValueError(f"{option} cannot come from a column")
         if sum(option is not None for option in (self.json_schema, self.regex, self.choices)) > 1:
             raise ValueError("give only one of json_schema, regex and choices")
-        rows_may_differ = not self.columns.keys().isdisjoint({*_RANDOMISING_OPTIONS, "beam_width"})
+        may_sample = self.from_model or not self.columns.keys().isdisjoint({*_RANDOMISING_OPTIONS, "beam_width"})
         if self.beam_width > 1:
             if self.effective_temperature > 0:
                 raise ValueError("beam search does not sample: remove temperature, top_k, top_p and min_p")
@@ -163,7 +167,7 @@ class Sampling(Section):
                 raise ValueError("beam search cannot be combined with json_schema, regex or choices")
             if self.num_samples > self.beam_width:
                 raise ValueError(f"n is {self.n}, but there are only {self.beam_width} beams")
-        elif self.num_samples > 1 and self.effective_temperature == 0 and not rows_may_differ:
+        elif self.num_samples > 1 and self.effective_temperature == 0 and not may_sample:
             raise ValueError(f"greedy decoding would give the same answer {self.n} times: set a temperature")
         if self.min_tokens > self.max_tokens and "max_tokens" not in self.columns:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")

@@ -26,6 +26,7 @@ from tokenmill.inputs.arrays import (
     split_by_size,
     to_flags,
 )
+from tokenmill.inputs.columns import cast
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import RowSettings
@@ -90,7 +91,7 @@ class Finisher:
             name: facts[name] for name in facts.column_names if name != "prompt" or self._job.output.include_prompt
         }
         columns |= {"row": chunk["row"], "num_prompt_tokens": pc.list_value_length(facts["prompt"])}
-        columns |= {f"carried.{name}": chunk[name].cast(self.schema.field(name).type) for name in self._layout.carried}
+        columns |= {f"carried.{name}": cast(chunk[name], self.schema.field(name).type) for name in self._layout.carried}
         self._held.add(pa.table(columns).combine_chunks())
 
     def forget(self, rows: Iterable[int]) -> None:

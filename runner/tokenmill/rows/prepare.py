@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.generation import settle_sampling
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import ErrorCode, InvalidJob
 from tokenmill.executors.batches import REQUESTS, completion_schema, error_completion, pack_completions
@@ -57,7 +58,7 @@ class Preparer:
         check_model_fits(job, layout, model)
         self._job, self._limits = job, limits
         self._prompts = PromptReader(job, layout, model, limits.max_prompt_tokens, now or datetime.now())
-        self._options = OptionReader(job.sampling, layout)
+        self._options = OptionReader(settle_sampling(job.sampling, model), layout)
         self._bos_id = load_tokenizer(model).bos_id if layout.is_text else None
         self._error_schema = completion_schema(job.sampling)
 

@@ -18,6 +18,7 @@ from tokenmill.rollout.results import rollout_schema
 from tokenmill.rollout.rollout import Rollout, open_rollout
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
+from tokenmill.rows.warnings import job_warnings
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.changes import in_recorded_order
@@ -48,7 +49,8 @@ def preflight(job: Job, options: RunOptions, hosts: Sequence[RankHost]) -> Prefl
     hardware = f"{counted(places[0].num_gpus, 'GPU')} each" if places[0].num_gpus else "the CPU"
     backend = f"backend {setup.engine.backend}, as {resolved.backend_reason}"
     note = f"{counted(len(places), 'replica')} on {hardware}; {backend}"
-    return Preflight(dataset, resolved, rollout, fingerprint, (note, *resolved.placement.notes))
+    notes = (note, *resolved.placement.notes, *job_warnings(job, dataset, setup))
+    return Preflight(dataset, resolved, rollout, fingerprint, notes)
 
 
 def open_input(job: Job, *, overwrite: bool = False) -> Dataset:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.generation import settle_sampling
 from tokenmill.cluster.gpus import Gpu
 from tokenmill.cluster.placement import Place, Placement, RankHost, Replicas, local_hosts, place_replicas
-from tokenmill.executors.backends import BACKENDS, choose_backend, get_backend, with_backend
+from tokenmill.executors.backends import BACKENDS, choose_backend, get_backend, inspect_with
 from tokenmill.executors.limits import checkpoint_dtype
 from tokenmill.executors.protocol import Blueprint, Setup
 from tokenmill.job.engine import Engine
@@ -73,20 +74,19 @@ def resolve_engine(
     """`resolve` for an engine that has no output folder."""
     hosts = hosts or partial(local_hosts, RankHost.here(engine.device), replicas)
     model = locate_model(engine, weights=weights)
+    sampling = settle_sampling(sampling, model)
     capability = _lowest_capability(hosts(1) if callable(hosts) else hosts, engine.device)
     setup = Setup(engine=engine, sampling=sampling, model=model, streaming=streaming, gpu_capability=capability)
     name, reason = choose_backend(setup)
     # Never a module:Class, as the output folder must not choose what code runs.
     if engine.backend == "auto" and began_with in BACKENDS and began_with != name:
         name, reason = began_with, "the job began with it"
-    setup, backend = with_backend(setup, name), get_backend(name)
-
-    blueprint = backend.inspect(setup)
+    setup, blueprint = inspect_with(setup, name)
     hosts = hosts(blueprint.world_size) if callable(hosts) else hosts
     placement = place_replicas(hosts, blueprint.world_size, replicas)
     if (num_nodes := len(next(filter(None, placement.places)).nodes)) > 1:
         setup = setup.model_copy(update={"num_nodes": num_nodes})
-        blueprint = backend.inspect(setup)
+        blueprint = get_backend(name).inspect(setup)
     return Resolved(setup, reason, blueprint, hosts, placement)
 
 

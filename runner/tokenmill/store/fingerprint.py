@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.checkpoint.generation import model_sampling
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.inputs.layout import Layout
@@ -16,6 +17,7 @@ from tokenmill.job.section import Effect, Section
 from tokenmill.job.spec import Job
 from tokenmill.store.bounds import Bounds, BoundsChange
 from tokenmill.store.files import TrackedFile
+from tokenmill.store.mends import mends
 from tokenmill.store.redact import redact
 
 # Of each of these, the first kind that is present is the one that gets loaded.
@@ -69,6 +71,7 @@ def job_fingerprint(
         "engine.dtype": dtype,
         "engine.eos_ids": _describe(sorted(setup.model.eos_ids)),
         **({"engine.revision": setup.model.hub_commit} if setup.model.hub_commit else {}),
+        **({"the model's sampling": _describe(model_sampling(setup.model))} if job.sampling.from_model else {}),
         "output columns": ", ".join(schema.names),
         **_column_roles(dataset.layout),
         **{f"the digest of {name}": digest for name, digest in (code or {}).items()},
@@ -84,7 +87,7 @@ def job_fingerprint(
         optional=frozenset(
             {"engine.dtype", "input prompt types", *(name for name, _, is_set in declared if not is_set)}
         ),
-        mends=_mends(job, setup, dataset.layout),
+        mends=mends(job, setup.model, dataset, schema),
         row_options=frozenset(dataset.layout.option_columns),
     )
 
@@ -100,14 +103,6 @@ def model_files(setup: Setup) -> list[TrackedFile]:
         found = _first_kind(folder, _VOCABULARIES) + _matching(folder, _TOKENIZER_SETTINGS)
         paths |= {f"tokenizer file {path.relative_to(folder)}": path for path in found}
     return [TrackedFile.local(name, path) for name, path in paths.items()]
-
-
-def _mends(job: Job, setup: Setup, layout: Layout) -> dict[str, str]:
-    """Each way in which this release would give this job other results than an earlier one did.
-
-    The manifest keeps the keys, so they are never reworded. A folder that lacks one is refused with its sentence.
-    """
-    return {}
 
 
 def _declared_settings(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.executors.protocol import Limits
+from tokenmill.inputs.columns import cast
 from tokenmill.job.io import Output
 from tokenmill.store.counts import RunMetrics
 from tokenmill.store.files import TrackedFile
@@ -107,7 +108,8 @@ class PartWriter:
         assert self._draft
         if results := self._results.take():
             self._drafted_rows.append(rows_in(results))
-            self._draft.write(pa.concat_tables([*earlier, results.cast(self._schema)]))
+            stored = pa.table(list(map(cast, results.columns, self._schema.types)), schema=self._schema)
+            self._draft.write(pa.concat_tables([*earlier, stored]))
         if completions := self._completions.take():
             self._measures += RunMetrics.of(completions)
         return self._draft

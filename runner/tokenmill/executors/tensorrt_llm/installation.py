@@ -63,6 +63,6 @@ def import_upstream(module: str) -> Any:
     if find_installation() is None:
         raise InvalidJob(
             "TensorRT-LLM is not installed here. Run in NVIDIA's TensorRT-LLM container, "
-            'or pip install "tokenmill[tensorrt]"; a checkpoint also runs on engine.backend: builtin'
+            'or pip install "tokenmill[tensorrt]"'
         )
     return importlib.import_module(module)

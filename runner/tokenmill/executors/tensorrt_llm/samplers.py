@@ -9,8 +9,7 @@ from tokenmill.job.sampling import Sampling
 NO_END_ID = -1
 MAX_CPP_TOP_K = 1024  # a larger one is cut to this without a word
 MAX_TOP_LOGPROBS = 100
-USE_BUILTIN = "engine.backend: builtin has it"
-NEEDS_TORCH_SAMPLER = "name a checkpoint, and use engine.backend: builtin, or trtllm on TensorRT-LLM 1.3.0rc26 or later"
+NEEDS_TORCH_SAMPLER = "it takes a checkpoint, on the trtllm backend of TensorRT-LLM 1.3.0rc26 or later"
 
 _RANDOMISING = ("temperature", "top_k", "top_p", "min_p")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -74,7 +73,7 @@ def unhonoured_options(sampling: Sampling, sampler: Sampler, *, is_speculative: 
         reasons["min_p"] = "it would apply before top_p and not after: use one of the two"
     if sampling.is_constrained:
         reasons["ignore_eos"] = "a constrained answer ends with EOS"
-        reasons["min_tokens"] = f"not with a constraint; {USE_BUILTIN}"
+        reasons["min_tokens"] = "not with a constraint"
     if evicts:
         reason = "a paused answer would begin its constraint again: use the scheduler policy guaranteed_no_evict"
         reasons |= dict.fromkeys(_CONSTRAINTS, reason)
@@ -85,7 +84,7 @@ def unhonoured_options(sampling: Sampling, sampler: Sampler, *, is_speculative: 
     if sampling.uses("beam_width"):  # upstream penalises a beam's logits, and we its log-probabilities
         options = [*_RESHAPING, "stop", "stop_sequences", "top_logprobs", "prompt_logprobs"]
         options += ["keep_stop"] if sampling.logprobs else []
-        reasons |= dict.fromkeys(options, f"not with beams; {USE_BUILTIN}")
+        reasons |= dict.fromkeys(options, "not with beams")
     if is_speculative:
         options = [*_PENALTIES, "min_tokens", "beam_width", "logprobs", "top_logprobs", "prompt_logprobs"]
         if sampler is Sampler.TORCH:
@@ -108,7 +107,7 @@ def values_out_of_range(sampling: Sampling, sampler: Sampler) -> dict[str, str]:
 
 def _logprob_faults(sampling: Sampling, sampler: Sampler) -> dict[str, str]:
     reasons: dict[str, str] = {}
-    would_show = f"it would show in the log-probabilities; {USE_BUILTIN}"
+    would_show = "it would show in the log-probabilities"
     if sampling.logprobs or sampling.top_logprobs:
         reasons |= dict.fromkeys(_RESHAPING, would_show)
     if sampling.top_logprobs > MAX_TOP_LOGPROBS:
@@ -122,7 +121,7 @@ def _logprob_faults(sampling: Sampling, sampler: Sampler) -> dict[str, str]:
         if is_tempered(sampling) and not sampling.tempered_logprobs:
             reasons["logprobs"] = "at this temperature they come tempered: say so with tempered_logprobs: true"
     elif sampling.tempered_logprobs and is_tempered(sampling):  # it tempers only the answer's, and filters them too
-        reasons["prompt_logprobs"] = f"they cannot be tempered; {USE_BUILTIN}"
+        reasons["prompt_logprobs"] = "they cannot be tempered"
         if sampling.logprobs or sampling.top_logprobs:
             neutrals = {"top_k": None, "top_p": 1, "min_p": 0}
             reasons |= {name: would_show for name, value in neutrals.items() if _filters(sampling, name, value)}

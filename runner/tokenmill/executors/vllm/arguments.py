@@ -10,7 +10,6 @@ from tokenmill.executors.protocol import Setup
 from tokenmill.executors.unsupported import refuse
 from tokenmill.job.sampling import Sampling
 
-USE_BUILTIN = "engine.backend: builtin has it"
 MAX_STOP_IDS = 100  # vLLM takes 128, the EOS ids among them
 
 # Arguments that the placement, the limits or the meaning of an option rest on, and our setting for each.
@@ -71,14 +70,14 @@ def _engine_faults(setup: Setup) -> dict[str, str]:
 
 def _sampling_faults(setup: Setup) -> dict[str, str]:
     sampling = setup.sampling
-    reasons = values_out_of_range(sampling) | {"beam_width": USE_BUILTIN}
+    reasons = values_out_of_range(sampling) | {"beam_width": "its engine has no beam search"}
     if sampling.is_constrained:
-        reasons["min_tokens"] = f"not with a constraint; {USE_BUILTIN}"
-        masked = f"they would be those of the tokens that the constraint allows; {USE_BUILTIN}"
+        reasons["min_tokens"] = "not with a constraint"
+        masked = "they would be those of the tokens that the constraint allows"
         reasons |= dict.fromkeys(("logprobs", "top_logprobs"), masked)
     if sampling.tempered_logprobs:
-        reasons |= dict.fromkeys(_RESHAPING, f"it would show in the tempered log-probabilities; {USE_BUILTIN}")
-        reasons["prompt_logprobs"] = f"they would not be tempered; {USE_BUILTIN}"
+        reasons |= dict.fromkeys(_RESHAPING, "it would show in the tempered log-probabilities")
+        reasons["prompt_logprobs"] = "they would not be tempered"
     if setup.engine.options.get("speculative_config"):
         reasons["min_p"] = "not with speculative decoding"
     return reasons

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,13 +40,18 @@ class RecordReader:
         self._shapes = shapes.of_cells if self._has_cells else shapes.of_json
         self._texts = {settings.column, *PROMPT_NAMES} if self._has_cells else set()
         self._names: dict[str, None] = {}
+        self._decoder = json.JSONDecoder(parse_constant=self._constant)
         self.num_rows = 0
+        self.has_mended_cells = self.dialect is not None and not self.dialect.is_quoted
+        """Whether it holds what 0.1.0 read otherwise: quotes as characters, a carriage return in a cell, or NaN."""
         for records in self._blocks():
             self._names |= (names := dict.fromkeys(chain.from_iterable(records)))
             if len(self._names) > MAX_COLUMNS:
                 raise ValueError(f"its records have more than {MAX_COLUMNS:,} different keys")
             for name in names.keys() - self._texts:
                 self._shapes[name].add([record.get(name) for record in records])
+            if self._has_cells:
+                self.has_mended_cells |= "\r" in "".join(filter(None, chain.from_iterable(map(dict.values, records))))
             self.num_rows += len(records)
             if self.num_rows >= enough_rows:
                 break
@@ -99,8 +105,15 @@ class RecordReader:
                 yield from tables.table_rows(lines, self.dialect)
             elif self._file.format == "txt":
                 yield from text.plain_lines(lines)
+            elif is_array:
+                yield from text.json_array(source, self._max_chars, self._decoder)
             else:
-                yield from text.json_array(source, self._max_chars) if is_array else text.json_lines(lines)
+                yield from text.json_lines(lines, self._decoder)
+
+    def _constant(self, name: str) -> float | None:
+        """NaN is how Python writes the null of a DataFrame."""
+        self.has_mended_cells = True
+        return None if name == "NaN" else float(name)
 
     @contextmanager
     def _open(self) -> Iterator[TextIO]:

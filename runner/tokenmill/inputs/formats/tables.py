@@ -80,7 +80,7 @@ def _has_quoting(lines: Iterator[tuple[int, str]], dialect: Dialect, width: int,
             cells = next(dialect.reader(chain([line], _noting(lines, spanned))))
         except csv.Error:
             return not is_tsv or '\\"' in line
-        if len(spanned) > 1 and len(cells) == width and not _look_like_rows(spanned[1:], cells, dialect):
+        if len(spanned) > 1 and len(cells) == width and not _look_like_rows(spanned, cells, dialect):
             return True
         if len(spanned) > 1:
             joined = joined or f"a quote joins lines {number} to {number + len(spanned) - 1} into one row"
@@ -108,17 +108,23 @@ def _noting(lines: Iterator[tuple[int, str]], taken: list[str]) -> Iterator[str]
 
 
 def _look_like_rows(lines: list[str], row: list[str], dialect: Dialect) -> bool:
-    """Whether most of the lines within a quoted cell have the row's cells: as many, and numbers where it has them."""
+    """Whether the lines that were joined into `row` each have as many cells, and numbers where it has them."""
+    delimiter = dialect.delimiter
+    numbers = [index for index, cell in enumerate(row) if _NUMBER.fullmatch(cell)]
+
+    def cells_of(line: str) -> list[str]:
+        """A comma with a space after it is prose."""
+        prose = "" if dialect.is_spaced or delimiter == "\t" else "(?! )"
+        return re.split(re.escape(delimiter) + prose, line.rstrip("\r\n"))
 
     def is_row(line: str) -> bool:
-        cells = line.rstrip("\r\n").split(dialect.delimiter)
-        if len(cells) != len(row) or not cells[0] or '""' in line:
+        if len(cells := cells_of(line)) != len(row) or not cells[0] or '""' in line:
             return False
-        is_prose = not dialect.is_spaced and dialect.delimiter != "\t" and f"{dialect.delimiter} " in line
-        pairs = ((cell.strip(' "'), own) for cell, own in zip(cells, row, strict=True) if cell and "\n" not in own)
-        return not is_prose and all(_NUMBER.fullmatch(cell) for cell, own in pairs if _NUMBER.fullmatch(own))
+        return all(_NUMBER.fullmatch(cells[index].strip(' "') or "0") for index in numbers)
 
-    return 2 * sum(map(is_row, lines)) >= len(lines) if len(row) > 1 else all(map(is_row, lines))
+    # A cell's own lines are seldom that regular, while among rows an odd one may be.
+    share = sum(map(is_row, lines)) / len(lines)
+    return share == 1 if len(row) == 1 else share > 0.5
 
 
 def _is_quoted_as_writers_do(cells: list[str]) -> bool:

@@ -16,20 +16,18 @@ MAX_BLANK_LINES = 2_000_000
 _BLANK = " \t\r\n\f\v,;"
 _BENCHMARK_SAMPLES = re.compile(r'\s*\{.*?"samples"\s*:\s*\[(?=\s*\{[^{}]*"input_ids")', re.DOTALL)
 _SPACE = re.compile(r"\s*")
-# NaN is how Python writes the null of a DataFrame.
-_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
 def plain_lines(lines: Iterator[str]) -> Records:
     return (({"text": line.rstrip("\r\n")}, len(line)) for line in lines if not line.isspace())
 
 
-def json_lines(lines: Iterator[str]) -> Records:
+def json_lines(lines: Iterator[str], decoder: json.JSONDecoder) -> Records:
     for number, line in enumerate(lines, start=1):
         if line.isspace():
             continue
         try:
-            record = _DECODER.decode(line)
+            record = decoder.decode(line)
         except json.JSONDecodeError as error:
             raise ValueError(f"line {number} is not JSON: {error.msg} (column {error.pos + 1})") from None
         if not isinstance(record, dict):
@@ -45,7 +43,7 @@ def starts_json_array(head: str) -> int | None:
     return opening.end() if opening else None
 
 
-def json_array(text: TextIO, max_chars: int) -> Records:
+def json_array(text: TextIO, max_chars: int, decoder: json.JSONDecoder) -> Records:
     buffer = text.read(BATCH_BYTES)
     position = starts_json_array(buffer) or 0
     opening, lines_before, separator = buffer[:position], 0, ""
@@ -60,7 +58,7 @@ def json_array(text: TextIO, max_chars: int) -> Records:
                 break
             if not buffer.startswith(separator, start):
                 raise json.JSONDecodeError("Expecting ',' or ']'", buffer, start)
-            record, end = _DECODER.raw_decode(buffer, skip_space(start + len(separator)))
+            record, end = decoder.raw_decode(buffer, skip_space(start + len(separator)))
         except json.JSONDecodeError as error:
             pending = len(buffer) - position
             if pending <= max_chars and (more := text.read(max(BATCH_BYTES, pending))):

@@ -19,6 +19,7 @@ from tokenmill.launch.slurm.script import allocated_hosts
 from tokenmill.rollout.rollout import Rollout, open_rollout
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
+from tokenmill.rows.warnings import job_warnings
 from tokenmill.runtime.preflight import fingerprint_of, open_input
 from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.changes import check_output, check_output_path
@@ -72,6 +73,7 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         "eos_ids": list(setup.model.eos_ids),
         "placement": placement,
         **(_rollout(rollout, dataset) if rollout else _prompts(job, resolved, dataset, placement, rate, sample_rows)),
+        "warnings": list(job_warnings(job, dataset, setup)),
         "output_problem": _output_problem(job, resolved, dataset, rollout),
     }
 

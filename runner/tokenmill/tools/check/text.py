@@ -129,6 +129,7 @@ def _time(findings: Findings) -> Iterator[str]:
 
 
 def _warnings(findings: Findings) -> Iterator[str]:
+    yield from findings["warnings"]
     for sign, count in findings.get("signs", {}).items():
         yield f"{number(count)} of the prompts {_SIGNS[sign]}"
     if unused := findings["placement"]["unused_gpus"]:

@@ -83,7 +83,7 @@ def check_is_engine(model: ModelFiles) -> None:
         )
     raise InvalidJob(
         f"engine.model: {model.folder} is a Hugging Face checkpoint, and the tensorrt backend loads engine folders. "
-        "Set engine.backend to trtllm or builtin, or make an engine with tokenmill build"
+        "Make one with tokenmill build"
     )
 
 

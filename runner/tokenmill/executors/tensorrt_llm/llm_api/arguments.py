@@ -12,7 +12,6 @@ from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.executors.tensorrt_llm.samplers import (
     NEEDS_TORCH_SAMPLER,
-    USE_BUILTIN,
     Sampler,
     may_sample,
     unhonoured_options,
@@ -62,11 +61,11 @@ def check_job(setup: Setup) -> None:
         raise InvalidJob(f"engine.options.{option}: {remedy}")
     reasons = _sampling_faults(setup)
     if engine.device == "cpu":
-        reasons["engine.device"] = f"TensorRT-LLM runs only on GPUs; {USE_BUILTIN}"
+        reasons["engine.device"] = "TensorRT-LLM runs only on GPUs"
     if engine.dtype != (stored := config.get("dtype") or config.get("torch_dtype") or "type"):
-        reasons["engine.dtype"] = f"it keeps the checkpoint's {stored}; {USE_BUILTIN}"
+        reasons["engine.dtype"] = f"it keeps the checkpoint's {stored}"
     if not is_fp8(setup.model):
-        reasons["engine.quantization"] = f"it cannot quantise at load: name an FP8 checkpoint; {USE_BUILTIN}"
+        reasons["engine.quantization"] = "it cannot quantise at load: name an FP8 checkpoint"
     if engine.tensor_parallel % engine.expert_parallel:
         reasons["engine.expert_parallel"] = f"it must divide tensor_parallel, which is {engine.tensor_parallel}"
     if engine.prefix_reuse and setup.sampling.prompt_logprobs:
@@ -83,9 +82,9 @@ def _sampling_faults(setup: Setup) -> dict[str, str]:
     evicts = "MAX_UTILIZATION" in str(llm_arguments(setup, sampler)["scheduler_config"])  # options may set it too
     reasons = unhonoured_options(setup.sampling, sampler, is_speculative=bool(speculation), evicts=evicts)
     if sampler is not Sampler.TORCH:  # the C++ one raises when two rows' beams in a batch report log-probabilities
-        reasons["sampling.beam_width"] = f"build an engine, or {NEEDS_TORCH_SAMPLER}"
+        reasons["sampling.beam_width"] = f"without an engine folder, {NEEDS_TORCH_SAMPLER}"
     elif may_sample(setup.sampling) and (speculation or (installation and not installation.has_row_seeds)):
-        reason = "here a row's random numbers depend on its batch: remove the seed, or use engine.backend: builtin"
+        reason = "here a row's random numbers depend on its batch: remove the seed"
         reasons["sampling.seed"] = reason
     if speculation.get("advanced_sampling_mode", "full") != "full":
         reason = "the advanced_sampling_mode of speculative_config may skip it: remove that"
