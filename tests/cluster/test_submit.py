@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.hub import hub  # noqa: F401
-from support.jobs import TOKENMILL, assert_echoed, environment, read_stats, tokenmill, write_job
+from support.jobs import TOKENMILL, assert_echoed, environment, read_rows, read_stats, tokenmill, write_job
 from support.models import SMOLLM
 from support.slurm import slurm, unavailable  # noqa: F401
 from tokenmill.errors import InvalidJob
@@ -142,6 +142,25 @@ def test_the_job_runs_as_it_was_submitted_whatever_its_path(slurm, tmp_path):
     replicas = read_stats(folder / "out")["attempts"][0]["replicas"]
     assert [replica["node"] for replica in replicas] == ["n1", "n1", "n2", "n2"]
     assert "COMPLETED" in slurm.run(*TOKENMILL, "status", folder / "out").stdout
+
+
+@pytest.mark.slurm
+def test_a_rollout_runs_as_it_was_submitted(slurm, tmp_path):
+    job = write_job(tmp_path, 3, rollout="f.py:run", slurm={"options": ["--hold"]})
+    code = "from words import Line, WORD\nasync def run(row, llm) -> Line: return Line(WORD)"
+    words = "import dataclasses\n@dataclasses.dataclass\nclass Line: word: str\nWORD = 'then'\nend_token = '</think>'\n"
+    (tmp_path / "f.py").write_text(code)
+    (tmp_path / "words.py").write_text(f"{words}API_KEY = 'sk-0123456789abcdefghij'")
+    with pytest.raises(InvalidJob, match=r"words\.py:6: API_KEY seems to hold a secret"):
+        prepare_submission(load_job(job), dry_run=True)
+    (tmp_path / "words.py").write_text(words)
+    job_id = slurm.run(*TOKENMILL, "submit", job, "--parsable", env=environment()).stdout.strip()
+
+    (tmp_path / "f.py").unlink()
+    (tmp_path / "words.py").write_text(words.replace("then", "now"))
+    slurm.run("scontrol", "release", job_id)
+    assert slurm.wait_for_end(job_id) == "COMPLETED"
+    assert [line["word"] for line in read_rows(tmp_path / "out")] == ["then"] * 3
 
 
 @pytest.mark.slurm

@@ -8,7 +8,7 @@ from itertools import count
 import psutil
 import pytest
 
-from support.chaos import Chaos
+from support.chaos import VICTIMS, Chaos
 from support.jobs import assert_echoed, finish, read_rows, read_stats, tokenmill, wait_until, write_job
 from support.processes import watched  # noqa: F401
 from tokenmill.store.folder import OutputFolder
@@ -40,6 +40,33 @@ def test_a_few_faults(tmp_path, watched):
 @pytest.mark.timeout(20 * MANY_FAULTS + 600)
 def test_many_faults(tmp_path, watched):
     print(survive(tmp_path, watched, seed=100, num_faults=MANY_FAULTS, num_rows=4000))
+
+
+@pytest.mark.parametrize("num_faults", [3, pytest.param(MANY_FAULTS // 5, marks=pytest.mark.slow)])
+@pytest.mark.timeout(20 * MANY_FAULTS)
+def test_a_rollout_gives_the_records_of_an_undisturbed_run(tmp_path, watched, num_faults):
+    settings = {
+        "rollout": "support.rollouts:branches",
+        "rollout_timeout_seconds": 2,
+        "output": {"commit_seconds": 0.15, "part_mb": 0.01},
+        "engine": {"stall_seconds": 1.5, "max_batch_size": 16},
+    }
+    calm = write_job(tmp_path / "calm", 100 * num_faults, **settings)
+    troubled = write_job(
+        tmp_path / "troubled", 100 * num_faults, echo={"rows_per_step": 8, "step_seconds": 0.05}, **settings
+    )
+    tokenmill("run", calm)
+    chaos = Chaos(watched, troubled, seed=2, longest_freeze_seconds=8, victims=VICTIMS + ("worker",) * 5)
+    chaos.run(num_faults)
+    print(chaos.faults)
+
+    lines = read_rows(troubled.parent / "out")
+    assert chaos.faults and lines == read_rows(calm.parent / "out")
+    assert {line["finish_reason"] for line in lines} == {"stop", "dropped"}
+    assert any(
+        left["ids"] != right["ids"] for left, right in zip(lines, lines[2:], strict=False) if right["sample"] == 2
+    )
+    assert read_stats(troubled.parent / "out")["output_tokens"] == 100 * num_faults * 2 * (3 + 2 * 8)
 
 
 def test_sampled_tokens_of_a_real_model_are_those_of_an_undisturbed_run(tmp_path, watched, tiny_model):

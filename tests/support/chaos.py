@@ -18,10 +18,10 @@ VICTIMS = ("engine", "engine", "engine", "rank 0", "rank 1", "rank 2", "launcher
 class Chaos:
     """The seed fixes the sequence of draws. Where each lands depends on timing too, so no two runs are the same."""
 
-    def __init__(self, watched, job, seed, longest_freeze_seconds):
+    def __init__(self, watched, job, seed, longest_freeze_seconds, victims=VICTIMS):
         self._watched, self._job, self._rng = watched, job, random.Random(seed)
         self._out = OutputFolder(job.parent / "out")
-        self._longest_freeze_seconds = longest_freeze_seconds
+        self._longest_freeze_seconds, self._victims = longest_freeze_seconds, victims
         self._frozen = {}
         self._command = None
         self.faults = Counter()
@@ -58,7 +58,7 @@ class Chaos:
         return is_running or self._rng.random() < 0.02
 
     def _strike(self):
-        role, kills = self._rng.choice(VICTIMS), self._rng.random() < 0.5
+        role, kills = self._rng.choice(self._victims), self._rng.random() < 0.5
         if candidates := self._watched.processes().get(role):
             victim = self._rng.choice(candidates)
             with contextlib.suppress(psutil.NoSuchProcess):

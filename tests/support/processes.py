@@ -12,7 +12,11 @@ import pytest
 
 from support.jobs import finish, start_tokenmill, wait_until
 
-_MODULES = {"tokenmill.engine_process.reaper": "reaper", "tokenmill.engine_process.server": "engine"}
+_MODULES = {
+    "tokenmill.engine_process.reaper": "reaper",
+    "tokenmill.engine_process.server": "engine",
+    "tokenmill.rollout.worker": "worker",
+}
 
 
 class Watched:
@@ -30,7 +34,7 @@ class Watched:
         return finish(self.start(*arguments, **options), status)
 
     def processes(self):
-        """By role: supervisor, launcher, reaper, engine, or `rank 0` and so on. Oldest first."""
+        """By role: supervisor, launcher, reaper, engine, worker, or `rank 0` and so on. Oldest first."""
         found = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):

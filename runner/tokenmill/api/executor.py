@@ -22,13 +22,12 @@ from tokenmill.job.io import ResultSettings
 from tokenmill.job.load import load_row_settings
 from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import RowSettings
+from tokenmill.rollout.model import Prompt
+from tokenmill.rollout.records import as_plain
 from tokenmill.rows.finish import Finisher
 from tokenmill.rows.prepare import Preparer
 from tokenmill.runtime.resolve import resolve_engine
 from tokenmill.store.results import Result
-
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-"""Text, token ids, or chat messages."""
 
 _POLL_SECONDS = 1.0
 
@@ -183,9 +182,8 @@ def open_executor(
 
 
 def _as_plain(value: Any) -> Any:
-    """For the arrays and numbers of NumPy, torch and Arrow."""
-    if isinstance(value, pa.Scalar):
-        return value.as_py()
-    if not hasattr(value, "tolist"):
-        raise InvalidJob(f"prompts and options hold text, numbers, lists and mappings, and no {type(value).__name__}")
-    return value.tolist()
+    try:
+        return as_plain(value)
+    except TypeError:
+        kind = type(value).__name__
+        raise InvalidJob(f"prompts and options hold text, numbers, lists and mappings, and no {kind}") from None

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from tokenmill.inputs.arrays import Ragged
 from tokenmill.rollout.admission import Admission
-from tokenmill.rollout.messages import Call
+from tokenmill.rollout.messages import ModelCall
 from tokenmill.rollout.rollout import Rollout
 from tokenmill.rows.finish import Finished
 
@@ -56,7 +56,7 @@ class Calls:
         self._in_engine: dict[int, _Call] = {}
         self._answers: list[tuple[int, str]] = []
 
-    def add(self, made: Call) -> None:
+    def add(self, made: ModelCall) -> None:
         row = self._rows.get(made.row) or self._rows.setdefault(made.row, RowCalls())
         key = made.place, hash(tuple(made.cells.items()))
         if call := row.by_content.get(key):

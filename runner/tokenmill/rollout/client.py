@@ -17,7 +17,16 @@ from tokenmill.engine_process.clock import WatchClock
 from tokenmill.engine_process.inbox import Inbox
 from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import InvalidJob
-from tokenmill.rollout.messages import MESSAGE, Answers, Load, Loaded, Message, Refused, StartRows, Update
+from tokenmill.rollout.messages import (
+    WORKER_MESSAGE,
+    CallAnswers,
+    Refused,
+    StartRows,
+    Update,
+    WorkerLoaded,
+    WorkerMessage,
+    WorkerSetup,
+)
 
 _IMPORT_SECONDS = 300.0
 _SILENCE_MARGIN_SECONDS = 3.0  # the worker gets the first chance to stop a row itself
@@ -35,12 +44,12 @@ class WorkerLost(Exception):
 class WorkerClient:
     """Starts the worker and returns at once. `wake` is called, from another thread, when `collect` has news."""
 
-    def __init__(self, load: Load, log: Path | None, wake: Callable[[], None]) -> None:
+    def __init__(self, setup: WorkerSetup, log: Path | None, wake: Callable[[], None]) -> None:
         self.record_schema: pa.Schema | None = None
         """None until the worker has imported the function. It takes no rows before."""
-        self._load, self._wake = load, wake
-        self._inbox: Inbox[tuple[Message | Closed, pa.RecordBatch | None]] = Inbox()
-        self._channel: Channel[Message] | None = None
+        self._setup, self._wake = setup, wake
+        self._inbox: Inbox[tuple[WorkerMessage | Closed, pa.RecordBatch | None]] = Inbox()
+        self._channel: Channel[WorkerMessage] | None = None
         self._clock, self._heard_at = WatchClock(), 0.0
 
         scratch = make_scratch()
@@ -54,7 +63,7 @@ class WorkerClient:
         with log.open("ab") if log else tempfile.TemporaryFile() as output:
             self._process = ReapedProcess(argv, environment, scratch, output)
 
-    def send(self, message: StartRows | Answers, batch: pa.RecordBatch | None = None) -> None:
+    def send(self, message: StartRows | CallAnswers, batch: pa.RecordBatch | None = None) -> None:
         assert self._channel
         self._channel.send(message, batch)
 
@@ -67,14 +76,14 @@ class WorkerClient:
             self._heard_at = now
             if isinstance(message, Update):
                 yield message, batch
-            elif isinstance(message, Loaded) and batch is not None:
+            elif isinstance(message, WorkerLoaded) and batch is not None:
                 self.record_schema = batch.schema
             elif isinstance(message, Refused):
                 raise InvalidJob(message.cause)
             else:
                 raise self._exited(self._process.wait(_EXIT_SECONDS))
         # A process that it forked may hold the socket open, but not for long: the reaper ends that too.
-        limit = _IMPORT_SECONDS if self.record_schema is None else self._load.timeout_seconds + _SILENCE_MARGIN_SECONDS
+        limit = _IMPORT_SECONDS if self.record_schema is None else self._setup.timeout_seconds + _SILENCE_MARGIN_SECONDS
         if now - self._heard_at > limit:
             raise WorkerLost(f"was stuck for {limit:g} s", is_stuck=True)
 
@@ -90,10 +99,10 @@ class WorkerClient:
             raise self._exited(status)
         with contextlib.suppress(BlockingIOError):
             connection, _ = self._listener.accept()
-            self._channel = Channel(connection, self._deliver, MESSAGE)
-            self._channel.send(self._load)
+            self._channel = Channel(connection, self._deliver, WORKER_MESSAGE)
+            self._channel.send(self._setup)
 
-    def _deliver(self, frame: tuple[Message | Closed, pa.RecordBatch | None]) -> None:
+    def _deliver(self, frame: tuple[WorkerMessage | Closed, pa.RecordBatch | None]) -> None:
         self._inbox.put(frame)
         self._wake()
 
@@ -104,10 +113,10 @@ class WorkerClient:
         return WorkerLost(f"exited with status {status}")
 
 
-def import_function(load: Load) -> pa.Schema:
+def import_function(setup: WorkerSetup) -> pa.Schema:
     """Check the function, in a worker as it may import torch or crash, and return the columns of its records."""
     news = threading.Event()
-    with contextlib.closing(WorkerClient(load, None, news.set)) as worker:
+    with contextlib.closing(WorkerClient(setup, None, news.set)) as worker:
         try:
             while worker.record_schema is None:
                 news.wait(0.02)

@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field, TypeAdapter
 from tokenmill.rollout.source import Source
 
 
-class Load(BaseModel):
+class WorkerSetup(BaseModel):
     """The first message to a worker."""
 
-    kind: Literal["load"] = "load"
+    kind: Literal["setup"] = "setup"
     source: Source
     options: list[str]
     """Those that a call may have."""
@@ -25,13 +25,13 @@ class StartRows(BaseModel):
     rows: list[int]
 
 
-class Answers(BaseModel):
+class CallAnswers(BaseModel):
     kind: Literal["answers"] = "answers"
     answers: list[tuple[int, str]]
     """Each call's ticket, and its results as JSON."""
 
 
-class Loaded(BaseModel):
+class WorkerLoaded(BaseModel):
     """Comes with an empty batch of records, for its schema."""
 
     kind: Literal["loaded"] = "loaded"
@@ -44,7 +44,7 @@ class Refused(BaseModel):
     cause: str
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     ticket: int
     row: int
     place: str
@@ -53,7 +53,7 @@ class Call(NamedTuple):
     """The prompt and the options, each as JSON."""
 
 
-class Ending(NamedTuple):
+class RowEnding(NamedTuple):
     row: int
     num_records: int = 0
     error_code: str | None = None
@@ -64,13 +64,13 @@ class Update(BaseModel):
     """Comes with the records of the rows that ended. A worker that is stuck sends none, not even empty ones."""
 
     kind: Literal["update"] = "update"
-    calls: list[Call]
-    endings: list[Ending]
+    calls: list[ModelCall]
+    endings: list[RowEnding]
     num_handled: int
-    """The `StartRows` and `Answers` on which the functions have had their chance to act."""
+    """The `StartRows` and `CallAnswers` on which the functions have had their chance to act."""
     needs_restart: bool
     """Some code of a row that has ended cannot be stopped in any other way."""
 
 
-Message = Load | StartRows | Answers | Loaded | Refused | Update
-MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
+WorkerMessage = WorkerSetup | StartRows | CallAnswers | WorkerLoaded | Refused | Update
+WORKER_MESSAGE: TypeAdapter[WorkerMessage] = TypeAdapter(Annotated[WorkerMessage, Field(discriminator="kind")])

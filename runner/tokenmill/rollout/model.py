@@ -10,7 +10,7 @@ from tokenmill.store.results import Result
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages."""
-Reply = Coroutine[Any, Any, list[Result]]
+PendingResults = Coroutine[Any, Any, list[Result]]
 
 
 class CallFailed(Exception):
@@ -25,10 +25,10 @@ class CallFailed(Exception):
 class Model:
     """A rollout's second argument. A call takes its arguments as they are when it is made, not when it is awaited."""
 
-    def __init__(self, call: Callable[[dict[str, str]], Reply], options: Container[str]) -> None:
+    def __init__(self, call: Callable[[dict[str, str]], PendingResults], options: Container[str]) -> None:
         self._call, self._options = call, options
 
-    def generate(self, prompt: Prompt, **options: Any) -> Reply:
+    def generate(self, prompt: Prompt, **options: Any) -> PendingResults:
         """The `Result` of each sample.
 
         `options` are sampling options, `tools`, and variables of the chat template. One that is left out, or is None,
@@ -36,7 +36,7 @@ class Model:
         """
         return self._ask(options, prompt=prompt)
 
-    def score(self, prompt: Prompt, answer: str | Sequence[int] | Sequence[str], **options: Any) -> Reply:
+    def score(self, prompt: Prompt, answer: str | Sequence[int] | Sequence[str], **options: Any) -> PendingResults:
         """A `Result` for the answer, or for each of a list of answers, with its log-probabilities after the prompt."""
         if "answer" not in self._options:
             raise TypeError("the engine was not loaded to score: annotate this parameter as tokenmill.Model")
@@ -44,7 +44,7 @@ class Model:
             raise TypeError("the answer to score is None")
         return self._ask(options, prompt=prompt, answer=answer)
 
-    def _ask(self, options: dict[str, Any], **texts: Any) -> Reply:
+    def _ask(self, options: dict[str, Any], **texts: Any) -> PendingResults:
         for name, value in options.items():
             if value is not None and name not in self._options:
                 raise TypeError(

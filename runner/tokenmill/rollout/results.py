@@ -9,7 +9,7 @@ import pyarrow as pa
 from tokenmill.inputs.arrays import offsets_of, ranges
 from tokenmill.inputs.layout import Layout
 from tokenmill.rollout.calls import RowCalls
-from tokenmill.rollout.messages import Ending
+from tokenmill.rollout.messages import RowEnding
 from tokenmill.rollout.records import OWN_COLUMNS
 from tokenmill.rows.finish import repeat_for_samples
 from tokenmill.store.results import RECORD_KEY
@@ -17,7 +17,7 @@ from tokenmill.store.results import RECORD_KEY
 
 @dataclass(frozen=True)
 class EndedRow:
-    ending: Ending
+    ending: RowEnding
     records: pa.RecordBatch | None
     """A batch that holds its records, from `start` on."""
     start: int = 0

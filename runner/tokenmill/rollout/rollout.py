@@ -14,7 +14,7 @@ from tokenmill.job.diagnostics import did_you_mean
 from tokenmill.job.sampling import JOB_WIDE_OPTIONS
 from tokenmill.job.spec import Job
 from tokenmill.rollout.client import import_function
-from tokenmill.rollout.messages import Load
+from tokenmill.rollout.messages import WorkerSetup
 from tokenmill.rollout.options import SAMPLING_OPTIONS, Usage
 from tokenmill.rollout.source import Source
 from tokenmill.rows.prepare import check_model_fits
@@ -22,7 +22,7 @@ from tokenmill.rows.prepare import check_model_fits
 
 @dataclass(frozen=True)
 class Rollout:
-    load: Load
+    worker_setup: WorkerSetup
     record_schema: pa.Schema
     call_job: Job
     call_layout: Layout
@@ -58,11 +58,11 @@ def open_rollout(job: Job, source: Source, setup: Setup) -> Rollout:
     )
     layout = lay_out(pa.schema(map(json_field, [prompt, *options])), set(), call_job)
     check_model_fits(call_job, layout, setup.model)
-    load = Load(
+    worker_setup = WorkerSetup(
         source=source, options=options, timeout_seconds=job.rollout_timeout_seconds, max_calls=job.rollout_max_calls
     )
     defaults = {name: json.dumps(value) for name, value in job.input.chat_options.items() if name in chat}
-    return Rollout(load, import_function(load), call_job, layout, defaults)
+    return Rollout(worker_setup, import_function(worker_setup), call_job, layout, defaults)
 
 
 def _refuse_unknown_options(usage: Usage, variables: set[str]) -> None:

@@ -19,15 +19,15 @@ from pydantic_core import from_json
 
 from tokenmill.errors import ErrorCode
 from tokenmill.inputs.columns import python_rows
-from tokenmill.rollout.messages import Call, Ending, Load
-from tokenmill.rollout.model import CallFailed, Model, Reply
+from tokenmill.rollout.messages import ModelCall, RowEnding, WorkerSetup
+from tokenmill.rollout.model import CallFailed, Model, PendingResults
 from tokenmill.rollout.records import RecordType, WrongRecord
 from tokenmill.rollout.source import Source
 from tokenmill.store.redact import redact
 from tokenmill.store.results import Result
 
 Function = Callable[[dict[str, Any], Model], Awaitable[Any]]
-Posted = Call | tuple[Ending, list[dict[str, Any]]]
+Posted = ModelCall | tuple[RowEnding, list[dict[str, Any]]]
 
 _INTERRUPT = signal.SIGUSR2  # SIGALRM is left to the user's libraries, which time their own work with it
 _INTERRUPT_SECONDS = 2.0
@@ -67,11 +67,11 @@ class Runner:
         loop: asyncio.AbstractEventLoop,
         function: Function,
         record_type: RecordType,
-        load: Load,
+        setup: WorkerSetup,
         post: Callable[[Posted], None],
     ) -> None:
         self.needs_restart = False
-        self._loop, self._function, self._record_type, self._load = loop, function, record_type, load
+        self._loop, self._function, self._record_type, self._setup = loop, function, record_type, setup
         self._deliver = post
         self._tasks: dict[_Row, asyncio.Task[None]] = {}  # of the rows that have not ended
         self._scopes: WeakKeyDictionary[asyncio.Task[Any], _Scope] = WeakKeyDictionary()
@@ -96,7 +96,7 @@ class Runner:
                 task = self._tasks[scope.row] = asyncio.Task(self._run(scope, values), loop=self._loop)
                 self._scopes[task] = scope
             else:
-                self._post((Ending(number, 0, str(ErrorCode.BAD_TEXT), f"the row cannot be read: {values}"), []))
+                self._post((RowEnding(number, 0, str(ErrorCode.BAD_TEXT), f"the row cannot be read: {values}"), []))
 
     def answer(self, answers: list[tuple[int, str]]) -> None:
         for ticket, results in answers:
@@ -109,7 +109,7 @@ class Runner:
         Sweeps are counted, not timed, so that no row pays for the time in which another blocked the loop. Nor does it
         pay for queueing at a lock, unless nothing at all has moved for long: that is a deadlock.
         """
-        limit = self._load.timeout_seconds
+        limit = self._setup.timeout_seconds
         seconds = limit / _SWEEPS_PER_TIMEOUT
         self._loop.call_later(seconds, self._charge_waiting_rows)
         self._quiet_seconds = 0 if self._callers else self._quiet_seconds + seconds
@@ -129,7 +129,7 @@ class Runner:
         if (row := self._running_row()) is None:
             return False
         row.running_seconds += seconds
-        if (overdue := row.running_seconds - self._load.timeout_seconds) > 0:
+        if (overdue := row.running_seconds - self._setup.timeout_seconds) > 0:
             main = threading.main_thread().ident
             assert main
             self._time_out(row, "ran", reversed(list(traceback.walk_stack(sys._current_frames()[main]))))
@@ -138,18 +138,18 @@ class Runner:
         return True
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        if (row := self._running_row()) and row.running_seconds > self._load.timeout_seconds:
+        if (row := self._running_row()) and row.running_seconds > self._setup.timeout_seconds:
             raise asyncio.CancelledError
 
     def _time_out(self, row: _Row, verb: str, frames: Iterable[tuple[FrameType, int]]) -> None:
-        message = f"it {verb} for {self._load.timeout_seconds:g} s without calling the model (rollout_timeout_seconds)"
-        self._end(row, ErrorCode.ROLLOUT_TIMEOUT, message + _where(frames, self._load.source))
+        message = f"it {verb} for {self._setup.timeout_seconds:g} s without calling the model (rollout_timeout_seconds)"
+        self._end(row, ErrorCode.ROLLOUT_TIMEOUT, message + _where(frames, self._setup.source))
 
     async def _run(self, scope: _Scope, values: dict[str, Any]) -> None:
         row = scope.row
         try:
             records = self._record_type.records(
-                await self._function(values, Model(partial(self._call, scope), self._load.options))
+                await self._function(values, Model(partial(self._call, scope), self._setup.options))
             )
         except WrongRecord as error:
             self._end(row, ErrorCode.BAD_RECORD, str(error))
@@ -157,33 +157,33 @@ class Runner:
             if row in self._tasks and next(self._tracebacks) < _TRACEBACKS_LOGGED:
                 print(f"row {row.number}:", redact(traceback.format_exc()), file=sys.stderr)
             code = error.code if isinstance(error, CallFailed) else ErrorCode.ROLLOUT_ERROR
-            self._end(row, code, describe_error(error, self._load.source))
+            self._end(row, code, describe_error(error, self._setup.source))
         else:
             if self._tasks.pop(row, None):
-                self._post((Ending(row.number, len(records)), records))
+                self._post((RowEnding(row.number, len(records)), records))
 
     def _end(self, row: _Row, code: str, message: str) -> None:
         """As an error row, unless it has ended already. From any thread."""
         if task := self._tasks.pop(row, None):
-            self._post((Ending(row.number, 0, str(code), message), []))
+            self._post((RowEnding(row.number, 0, str(code), message), []))
             self._loop.call_soon_threadsafe(task.cancel)
 
-    def _call(self, root: _Scope, cells: dict[str, str]) -> Reply:
+    def _call(self, root: _Scope, cells: dict[str, str]) -> PendingResults:
         scope = self._running_scope()
         scope = scope if scope and scope.row is root.row else root
         return self._ask(root.row, f"{scope.place}{next(scope.calls)}", cells)
 
     async def _ask(self, row: _Row, place: str, cells: dict[str, str]) -> list[Result]:
         row.num_calls += 1
-        if row.num_calls > self._load.max_calls:
-            message = f"it made more than {self._load.max_calls:,} calls (rollout_max_calls)"
+        if row.num_calls > self._setup.max_calls:
+            message = f"it made more than {self._setup.max_calls:,} calls (rollout_max_calls)"
             self._end(row, ErrorCode.TOO_MANY_CALLS, message)
         if row not in self._tasks:
             raise asyncio.CancelledError
         ticket, row.running_seconds, row.waiting_seconds = next(self._tickets), 0, 0
         future = row.calls[ticket] = self._loop.create_future()
         self._callers[ticket] = row
-        self._post(Call(ticket, row.number, place, cells))
+        self._post(ModelCall(ticket, row.number, place, cells))
         results = [Result(row=row.number, **line) for line in from_json(await future)]
         if results[0].error_code:
             raise CallFailed(results[0].error_code, results[0].error or "")

@@ -59,7 +59,7 @@ class Source(BaseModel):
         """Every node of every file's syntax tree, with the file's path."""
         return ((file.path, node) for file in self.files.values() for node in ast.walk(_parse(file)))
 
-    def load(self) -> ModuleType:
+    def import_module(self) -> ModuleType:
         """Run the code, in this process."""
         sys.meta_path.insert(0, _Importer(self.files))
         return importlib.import_module(self.module)

@@ -24,7 +24,17 @@ from tokenmill.engine_process.channel import Channel, Closed
 from tokenmill.engine_process.imports import keep_pandas_out
 from tokenmill.engine_process.inbox import Inbox
 from tokenmill.errors import InvalidJob
-from tokenmill.rollout.messages import MESSAGE, Answers, Call, Load, Loaded, Message, Refused, StartRows, Update
+from tokenmill.rollout.messages import (
+    WORKER_MESSAGE,
+    CallAnswers,
+    ModelCall,
+    Refused,
+    StartRows,
+    Update,
+    WorkerLoaded,
+    WorkerMessage,
+    WorkerSetup,
+)
 from tokenmill.rollout.records import RecordType, as_batch
 from tokenmill.rollout.runner import Function, Posted, Runner, describe_error
 from tokenmill.rollout.source import Source
@@ -36,7 +46,7 @@ _SETTLING_ITERATIONS = 8  # of the event loop: enough for an answer to pass thro
 
 def load_function(source: Source) -> tuple[Function, RecordType]:
     name, path = source.function, source.files[source.module].path
-    function: Any = getattr(source.load(), name, None)
+    function: Any = getattr(source.import_module(), name, None)
     if not callable(function):
         raise InvalidJob(f"rollout: {path} has no function {name}")
     if not inspect.iscoroutinefunction(function):
@@ -57,22 +67,22 @@ def load_function(source: Source) -> tuple[Function, RecordType]:
     return function, RecordType(typing.get_type_hints(annotated)["return"])
 
 
-class Worker:
+class RolloutWorker:
     """Carries the mail between the rank and the event loop. Its own thread watches the loop, which may be blocked."""
 
-    def __init__(self, channel: Channel[Message], load: Load, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, channel: Channel[WorkerMessage], setup: WorkerSetup, loop: asyncio.AbstractEventLoop) -> None:
         self._channel, self._loop = channel, loop
-        function, record_type = load_function(load.source)
+        function, record_type = load_function(setup.source)
         self._schema = record_type.schema
-        self._runner = Runner(loop, function, record_type, load, self._post)
-        self._tick_seconds = min(_LONGEST_TICK_SECONDS, load.timeout_seconds / 8)
+        self._runner = Runner(loop, function, record_type, setup, self._post)
+        self._tick_seconds = min(_LONGEST_TICK_SECONDS, setup.timeout_seconds / 8)
         self._outbox: deque[Posted] = deque()
         self._sending = threading.Lock()
         self._num_handled = 0
         self._is_send_due = self._has_loop_ticked = False
 
-    def run(self, inbox: Inbox[tuple[Message | Closed, pa.RecordBatch | None]]) -> None:
-        self._channel.send(Loaded(), as_batch([], self._schema))
+    def run(self, inbox: Inbox[tuple[WorkerMessage | Closed, pa.RecordBatch | None]]) -> None:
+        self._channel.send(WorkerLoaded(), as_batch([], self._schema))
         threading.Thread(target=self._read_mail, args=(inbox,), daemon=True).start()
         threading.Thread(target=self._watch_loop, daemon=True).start()
         # A regular expression or a huge power keeps the watching thread out, except while a signal is being handled.
@@ -84,15 +94,15 @@ class Worker:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # whoever awaits the task gets it too
                 self._loop.run_forever()
 
-    def _read_mail(self, inbox: Inbox[tuple[Message | Closed, pa.RecordBatch | None]]) -> None:
+    def _read_mail(self, inbox: Inbox[tuple[WorkerMessage | Closed, pa.RecordBatch | None]]) -> None:
         while (frame := inbox.take()) and not isinstance(frame[0], Closed):
             self._loop.call_soon_threadsafe(self._handle, *frame)
         os._exit(0)
 
-    def _handle(self, message: Message | Closed, batch: pa.RecordBatch | None) -> None:
+    def _handle(self, message: WorkerMessage | Closed, batch: pa.RecordBatch | None) -> None:
         if isinstance(message, StartRows):
             self._runner.start(message.rows, pa.table(batch))
-        elif isinstance(message, Answers):
+        elif isinstance(message, CallAnswers):
             self._runner.answer(message.answers)
         self._settle(_SETTLING_ITERATIONS)
 
@@ -114,7 +124,7 @@ class Worker:
             self._is_send_due, num_handled, needs_restart = False, self._num_handled, self._runner.needs_restart
             calls, endings, records = [], [], []
             for item in (self._outbox.popleft() for _ in range(len(self._outbox))):
-                if isinstance(item, Call):
+                if isinstance(item, ModelCall):
                     calls.append(item)
                 else:
                     endings.append(item[0])
@@ -141,15 +151,15 @@ def main(socket_path: str) -> None:
     signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(socket_path)
-    inbox: Inbox[tuple[Message | Closed, pa.RecordBatch | None]] = Inbox()
-    channel = Channel(connection, inbox.put, MESSAGE)
-    if (frame := inbox.take()) and isinstance(load := frame[0], Load):
+    inbox: Inbox[tuple[WorkerMessage | Closed, pa.RecordBatch | None]] = Inbox()
+    channel = Channel(connection, inbox.put, WORKER_MESSAGE)
+    if (frame := inbox.take()) and isinstance(setup := frame[0], WorkerSetup):
         asyncio.set_event_loop(loop := asyncio.new_event_loop())
         try:
-            worker = Worker(channel, load, loop)
+            worker = RolloutWorker(channel, setup, loop)
         except BaseException as error:
             traceback.print_exc()
-            cause = f"rollout: importing it raised {describe_error(error, load.source)}"
+            cause = f"rollout: importing it raised {describe_error(error, setup.source)}"
             channel.send(Refused(cause=str(error) if isinstance(error, InvalidJob) else cause))
             channel.close(flush_seconds=5)
             os._exit(1)

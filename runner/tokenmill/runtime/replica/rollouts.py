@@ -12,16 +12,16 @@ from tokenmill.errors import ErrorCode, JobFailed
 from tokenmill.inputs.arrays import split_by_size
 from tokenmill.rollout.calls import Calls, completions_of
 from tokenmill.rollout.client import WorkerClient, WorkerLost
-from tokenmill.rollout.messages import Answers, Ending, StartRows, Update
+from tokenmill.rollout.messages import CallAnswers, RowEnding, StartRows, Update
 from tokenmill.rollout.results import EndedRow, result_lines, rollout_schema
 from tokenmill.rows.finish import PIECE_BYTES, Finished
 from tokenmill.rows.pending import PendingRows
 from tokenmill.runtime.messages import Assignment
+from tokenmill.runtime.preflight import FIRST_ROWS
 from tokenmill.runtime.replica.crash_bisector import LONE_CRASHES, CrashBisector
 from tokenmill.runtime.replica.pipeline import PromptPipeline
 from tokenmill.runtime.replica.restarting_engine import MAX_FAILED_STARTS, MAX_POISON_ROWS_IN_A_ROW, RestartingEngine
 
-FIRST_ROWS = 1000
 _LIVE_BATCHES, _LEAST_LIVE_ROWS = 4, 256  # how far to go in taking more rows while the others wait for their tools
 
 
@@ -97,7 +97,7 @@ class RolloutPipeline:
             row for finished in self._prompts.finish(completions) for row in self._calls.note_finished(finished)
         ]
         if answers := self._calls.take_answers():
-            self._worker.send(Answers(answers=answers))
+            self._worker.send(CallAnswers(answers=answers))
             self._sent.append(_Sent(len(set(answered)), answered))
         else:
             self._release(answered)
@@ -115,7 +115,7 @@ class RolloutPipeline:
         self._worker.close()
 
     def _start_worker(self) -> None:
-        self._worker = WorkerClient(self._rollout.load, self._log, self._wake)
+        self._worker = WorkerClient(self._rollout.worker_setup, self._log, self._wake)
         self._sent: deque[_Sent] = deque()
         self._num_handled = 0
         self._unstarted = list(self._bisector.in_flight)
@@ -162,7 +162,7 @@ class RolloutPipeline:
     def _convict(self, row: int, loss: WorkerLost) -> None:
         code = ErrorCode.ROLLOUT_TIMEOUT if loss.is_stuck else ErrorCode.ROLLOUT_CRASH
         message = f"run on its own, {LONE_CRASHES} times, this row's process {loss}"
-        self._ended[row] = EndedRow(Ending(row, 0, str(code), message), None)
+        self._ended[row] = EndedRow(RowEnding(row, 0, str(code), message), None)
         self._convictions_in_a_row += 1
         if self._convictions_in_a_row >= MAX_POISON_ROWS_IN_A_ROW:
             raise JobFailed(f"on each of the last {self._convictions_in_a_row} rows, the rollout's process {loss}")

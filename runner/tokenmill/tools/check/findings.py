@@ -80,13 +80,13 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
 
 def _rollout(rollout: Rollout, dataset: Dataset) -> Findings:
     """Its prompts are not known until it runs."""
-    source = rollout.load.source
+    source = rollout.worker_setup.source
     return {
         "rollout": {
             "function": source.function,
             "files": [file.path for file in source.files.values()],
             "input_columns": list(dataset.layout.prompt_columns),
-            "options": rollout.load.options,
+            "options": rollout.worker_setup.options,
             "record": {field.name: str(field.type) for field in rollout.record_schema},
         }
     }
