@@ -26,8 +26,8 @@ class Clock:
         monkeypatch.setattr(time, "time", lambda: self.now)
 
 
-def completions(rows, n=1, **measures):
-    lines = [line | measures for line in store.result_lines(rows, n)]
+def completions(rows, n=1, **metrics):
+    lines = [line | metrics for line in store.result_lines(rows, n)]
     return pa.RecordBatch.from_pylist(lines, completion_schema(Sampling()))
 
 
@@ -77,12 +77,12 @@ def test_what_was_not_measured_is_null(tmp_path):
     assert stats["peak_host_memory_bytes"] > 1e7 and stats["versions"]["pyarrow"] == pa.__version__
 
 
-def test_measures_survive_longer_versions_of_a_part_and_a_retry(tmp_path):
+def test_metrics_survive_longer_versions_of_a_part_and_a_retry(tmp_path):
     with store.attempt_on(tmp_path, 3, n=2) as attempt:
         writer = store.writer_for(attempt)
         for row, latency in ((2, 3.0), (1, 5.0)):
-            measures = {"num_reused_tokens": 4, "first_token_seconds": 1.0, "latency_seconds": latency}
-            writer.add(store.results([row], n=2), completions([row], n=2, **measures), truncated_rows=[row])
+            metrics = {"num_reused_tokens": 4, "first_token_seconds": 1.0, "latency_seconds": latency}
+            writer.add(store.results([row], n=2), completions([row], n=2, **metrics), truncated_rows=[row])
             writer.commit()
         store.commit(writer, store.results([0], n=2, errors={0}))
     _, stats = store.run(tmp_path, 3, n=2, retry_errors=True)

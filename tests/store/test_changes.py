@@ -222,7 +222,7 @@ def test_a_changed_bound_runs_again_exactly_the_rows_that_it_affects(tmp_path, c
     assert f"running {len(rerun)} of the 40 finished rows again, as " in caplog.text
     assert after.partition("=")[0] in caplog.text
     assert run_here(job, *before, after) == []
-    counts = [verify_output(each)[0].measures.truncated_rows for each in (out, OutputFolder(tmp_path / "fresh"))]
+    counts = [verify_output(each)[0].metrics.truncated_rows for each in (out, OutputFolder(tmp_path / "fresh"))]
     assert counts[0] == counts[1]
 
 

@@ -35,11 +35,11 @@ def verify(out: OutFolder) -> None:
         elif not scan.is_complete:
             lines.append("Run the job again to get the rest.")
         raise JobFailed("\n".join(lines))
-    tally = scan.tally
-    dropped = f" and {count:,} dropped" if (count := tally.finish_reasons.get("dropped")) else ""
+    counts = scan.counts
+    dropped = f" and {count:,} dropped" if (count := counts.finish_reasons.get("dropped")) else ""
     print(
-        f"Verified: {counted(tally.rows, 'row')} and {counted(tally.samples, 'sample')}, each once, "
-        f"in {counted(len(scan.sound), 'part')}; {counted(tally.error_rows, 'error row')}{dropped}."
+        f"Verified: {counted(counts.rows, 'row')} and {counted(counts.samples, 'sample')}, each once, "
+        f"in {counted(len(scan.sound), 'part')}; {counted(counts.error_rows, 'error row')}{dropped}."
     )
 
 

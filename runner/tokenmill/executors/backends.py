@@ -1,12 +1,15 @@
 """The backends, which of them `auto` means, and the checks that they share."""
 
 import importlib
-from typing import cast
+import os
+import pkgutil
+import sys
+from typing import Any, cast
 
 from tokenmill.errors import InvalidJob
 from tokenmill.executors import vllm
-from tokenmill.executors.custom import CustomBackend
-from tokenmill.executors.protocol import Backend, Blueprint, Setup
+from tokenmill.executors.limits import checkpoint_limits
+from tokenmill.executors.protocol import Backend, Blueprint, Executor, Setup
 from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.executors.unsupported import refuse_other_backends_settings
 
@@ -117,3 +120,28 @@ def _check_stops(setup: Setup) -> None:
     for option in ("stop", "json_schema", "regex", "choices"):
         if sampling.uses(option) and model.tokenizer_folder is None:
             raise InvalidJob(f"sampling.{option} needs a tokenizer, and {model.folder} has none: set engine.tokenizer")
+
+
+class CustomBackend:
+    """Builds `Class(setup)`. The class may describe itself with a static `inspect(setup) -> Blueprint`."""
+
+    def __init__(self, name: str) -> None:
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # last, so that a file there shadows no library
+        try:
+            self._executor_class: Any = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InvalidJob(
+                f"engine.backend: cannot import {name} ({error}). Is it in the working directory or on PYTHONPATH?"
+            ) from error
+
+    def inspect(self, setup: Setup) -> Blueprint:
+        if hasattr(self._executor_class, "inspect"):
+            blueprint: Blueprint = self._executor_class.inspect(setup)
+            return blueprint
+        world_size = setup.engine.tensor_parallel * setup.engine.pipeline_parallel
+        return Blueprint(checkpoint_limits(setup), world_size, "leader" if world_size > 1 else "single")
+
+    def load(self, setup: Setup) -> Executor:
+        executor: Executor = self._executor_class(setup)
+        return executor

@@ -39,7 +39,7 @@ def compile_stats(out: OutputFolder, manifest: Manifest, scan: PartScan) -> Stat
     timed = [(attempt, seconds) for attempt in attempts if (seconds := attempt["generation_seconds"])]
     on_gpus = [(attempt, seconds * gpus) for attempt, seconds in timed if (gpus := attempt["gpus"])]
     replicas = [replica for attempt in history for replica in attempt.replicas]
-    counts, metrics, engine = scan.tally, scan.measures, manifest.job["engine"]
+    counts, metrics, engine = scan.counts, scan.metrics, manifest.job["engine"]
     sampling = manifest.job["sampling"]
     is_scoring = bool(manifest.job["input"].get("answer")) or not (sampling["max_tokens"] or counts.output_tokens)
     return {

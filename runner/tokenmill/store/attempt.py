@@ -79,7 +79,7 @@ class Attempt:
         scan = copy.deepcopy(self._inherited) if self._inherited.is_current() else self.manifest.scan([])
         scan.read([part for part in self.out.parts() if part not in scan.sound])
         self._set_aside(scan.faults)
-        self.committed, self.error_rows = scan.committed, scan.tally.error_rows
+        self.committed, self.error_rows = scan.committed, scan.counts.error_rows
         return scan
 
     def end(self, failure: str | None = None) -> PartScan:
@@ -115,7 +115,7 @@ class Attempt:
         if redone or scan.touched:
             scan = self.manifest.scan(self.out.parts(), check_bytes=0)
         self._inherited = scan
-        self.committed, self.error_rows = copy.deepcopy(scan.committed), scan.tally.error_rows
+        self.committed, self.error_rows = copy.deepcopy(scan.committed), scan.counts.error_rows
 
     def _describe(self, job: Job) -> None:
         with self.staging().explaining_failure():

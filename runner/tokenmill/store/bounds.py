@@ -164,7 +164,7 @@ class BoundsChange:
     def truncated_rows(self, part: Part) -> Rows:
         """Format version 1 only counted them, so there it is all that are as long as truncation leaves a prompt."""
         listed = part.footer.cuts.truncated_rows
-        if len(listed) >= part.footer.measures.truncated_rows:
+        if len(listed) >= part.footer.metrics.truncated_rows:
             return np.array(listed, np.int64)
         lines, shortest = _Lines.of(part), min(self._old.max_prompt_tokens, self._old.context_tokens // 2)
         return np.unique(lines.row[lines.prompt >= shortest])

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from tokenmill.store.histogram import Histogram
 
-_TALLIED_COLUMNS = ["row", "sample", "finish_reason", "error_code", "error", "num_prompt_tokens", "num_output_tokens"]
+_COUNTED_COLUMNS = ["row", "sample", "finish_reason", "error_code", "error", "num_prompt_tokens", "num_output_tokens"]
 _MESSAGE_CHARACTERS = 300
 
 
@@ -47,7 +47,7 @@ class ResultCounts(BaseModel):
 
     @classmethod
     def of(cls, results: pa.Table) -> "ResultCounts":
-        results = results.select(_TALLIED_COLUMNS)
+        results = results.select(_COUNTED_COLUMNS)
         is_first, is_error = _is_first_sample(results), _is_error(results)
         prompt_lengths, output_lengths = _floats(results["num_prompt_tokens"]), _floats(results["num_output_tokens"])
         return cls(

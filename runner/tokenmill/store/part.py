@@ -46,11 +46,13 @@ class Cuts(BaseModel):
 
 
 class Footer(BaseModel):
-    job_id: str = Field(validation_alias=AliasChoices("job_id", "job_digest"))  # its name in format version 1
+    """The second name of a field is the one that it has in format version 1."""
+
+    job_id: str = Field(validation_alias=AliasChoices("job_id", "job_digest"))
     committed_at: float
     decoded_bytes: int
-    tally: ResultCounts
-    measures: RunMetrics
+    counts: ResultCounts = Field(validation_alias=AliasChoices("counts", "tally"))
+    metrics: RunMetrics = Field(validation_alias=AliasChoices("metrics", "measures"))
     cuts: Cuts = Cuts()
 
     @property
@@ -128,7 +130,7 @@ class Draft:
 
     def __init__(self, staging: Staging, target: Path, schema: pa.Schema) -> None:
         self.target = target
-        self.tally = ResultCounts()
+        self.counts = ResultCounts()
         self.decoded_bytes = 0
         self._staging = staging
         self._path = staging.folder / target.name
@@ -144,16 +146,16 @@ class Draft:
             num_bytes = results.nbytes
             num_groups = max(1, num_bytes // ROW_GROUP_BYTES)
             self._parquet.write_table(results, row_group_size=-(-len(results) // num_groups))
-            self.tally += ResultCounts.of(results)
+            self.counts += ResultCounts.of(results)
             self.decoded_bytes += num_bytes
 
-    def commit(self, measures: RunMetrics, cuts: Cuts, committed_at: float) -> None:
+    def commit(self, metrics: RunMetrics, cuts: Cuts, committed_at: float) -> None:
         footer = Footer(
             job_id=self._staging.job_id,
             committed_at=committed_at,
             decoded_bytes=self.decoded_bytes,
-            tally=self.tally,
-            measures=measures,
+            counts=self.counts,
+            metrics=metrics,
             cuts=cuts,
         )
         self._parquet.add_key_value_metadata(

@@ -35,10 +35,10 @@ def rows_to_redo(scan: PartScan, change: BoundsChange, retry_errors: bool) -> di
         if len(rows := np.union1d(affected, errors)):
             redone[path] = rows
     if with_errors:
-        log.info("retrying %s error rows", f"{scan.tally.error_rows:,}")
+        log.info("retrying %s error rows", f"{scan.counts.error_rows:,}")
     if num_affected:
         why = "; ".join(change.changes.values())
-        log.info("running %s of the %s finished rows again, as %s", f"{num_affected:,}", f"{scan.tally.rows:,}", why)
+        log.info("running %s of the %s finished rows again, as %s", f"{num_affected:,}", f"{scan.counts.rows:,}", why)
     return redone
 
 
@@ -48,7 +48,7 @@ def drop_rows(staging: Staging, rows: dict[Path, Rows], change: BoundsChange) ->
     def drop_from(path: Path) -> None:
         with staging.explaining_failure(), open_part(path) as part:
             part.check()
-            if len(rows[path]) < part.footer.tally.rows:
+            if len(rows[path]) < part.footer.counts.rows:
                 _rewrite(staging, part, rows[path], np.setdiff1d(change.truncated_rows(part), rows[path]))
                 return
         staging.remove(path)
@@ -66,10 +66,8 @@ def _rewrite(staging: Staging, part: Part, without: Rows, truncated: Rows) -> No
     draft, footer = Draft(staging, part.path, part.schema), part.footer
     for table in part.tables():
         draft.write(table.filter(~np.isin(table["row"].to_numpy(), without)))
-    measures = footer.measures.model_copy(
-        update={"truncated_rows": min(footer.measures.truncated_rows, len(truncated))}
-    )
-    draft.commit(measures, Cuts(truncated_rows=truncated.tolist(), loaded=footer.cuts.loaded), footer.committed_at)
+    metrics = footer.metrics.model_copy(update={"truncated_rows": min(footer.metrics.truncated_rows, len(truncated))})
+    draft.commit(metrics, Cuts(truncated_rows=truncated.tolist(), loaded=footer.cuts.loaded), footer.committed_at)
 
 
 def _error_rows(part: Part) -> Rows:

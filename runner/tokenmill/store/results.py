@@ -64,7 +64,7 @@ class Results:
         self.path = out.path
         self._out, self._scratch = out, scratch
         self._scan = manifest.scan(out.parts(), check_bytes=0)
-        self.left_out = 0 if dropped else self._scan.tally.finish_reasons.get("dropped", 0)
+        self.left_out = 0 if dropped else self._scan.counts.finish_reasons.get("dropped", 0)
         """The rows for which a rollout returned nothing, unless they were asked for."""
         if self._scan.faults:
             raise _damaged(*self._scan.faults.popitem())
@@ -82,11 +82,11 @@ class Results:
     @property
     def num_rows(self) -> int:
         """Input rows, error rows and dropped ones included. `len` counts their samples."""
-        return self._scan.tally.rows
+        return self._scan.counts.rows
 
     @property
     def error_rows(self) -> int:
-        return self._scan.tally.error_rows
+        return self._scan.counts.error_rows
 
     @property
     def stats(self) -> dict[str, Any] | None:
@@ -97,7 +97,7 @@ class Results:
             return None
 
     def __len__(self) -> int:
-        return self._scan.tally.samples - self.left_out
+        return self._scan.counts.samples - self.left_out
 
     def __iter__(self) -> Iterator[Result]:
         returned = record_columns(self.schema)

@@ -35,12 +35,12 @@ class Contribution:
     last_commit_at: float = 0
 
     def add(self, footer: Footer) -> None:
-        self.rows += footer.tally.rows
-        self.error_rows += footer.tally.error_rows
-        self.prompt_tokens += footer.tally.prompt_tokens
-        self.output_tokens += footer.tally.output_tokens
-        self.executed_rows += footer.measures.executed_rows
-        self.generated_tokens += footer.measures.generated_tokens
+        self.rows += footer.counts.rows
+        self.error_rows += footer.counts.error_rows
+        self.prompt_tokens += footer.counts.prompt_tokens
+        self.output_tokens += footer.counts.output_tokens
+        self.executed_rows += footer.metrics.executed_rows
+        self.generated_tokens += footer.metrics.generated_tokens
         self.last_commit_at = max(self.last_commit_at, footer.committed_at)
 
 
@@ -50,8 +50,8 @@ class PartScan:
     def __init__(self, job_id: str, num_rows: int) -> None:
         self.job_id = job_id
         self.committed = RowSet(num_rows)
-        self.tally = ResultCounts()
-        self.measures = RunMetrics()
+        self.counts = ResultCounts()
+        self.metrics = RunMetrics()
         self.contributions: dict[tuple[int, int], Contribution] = defaultdict(Contribution)
         self.file_bytes = 0
         self.decoded_bytes = 0
@@ -98,18 +98,18 @@ class PartScan:
         footer = part.footer
         if footer.job_id != self.job_id:
             raise DamagedPart("another job wrote it")
-        if len(rows) != footer.tally.rows or rows.min() < 0 or rows.max() >= self.committed.capacity:
+        if len(rows) != footer.counts.rows or rows.min() < 0 or rows.max() >= self.committed.capacity:
             raise DamagedPart("its rows are not those that were committed")
         if (repeated := rows[self.committed.contains(rows)]).size:
             raise DamagedPart(f"{repeated.size:,} of its rows, such as row {repeated[0]}, are also in another part")
         self.committed.add(rows)
-        self.tally += footer.tally
-        self.measures += footer.measures
+        self.counts += footer.counts
+        self.metrics += footer.metrics
         self.contributions[author_of(part.path)].add(footer)
         self.file_bytes += part.stat.st_size
         self.decoded_bytes += footer.decoded_bytes
         self.sound[part.path] = (part.stat.st_size, part.stat.st_mtime_ns)
-        if footer.tally.error_rows:
+        if footer.counts.error_rows:
             self.with_error_rows.append(part.path)
         if not part.looks_untouched:
             self.touched[part.path] = footer.stamp

@@ -48,7 +48,7 @@ class PartWriter:
         self._extends_part = False
         self._draft: Draft | None = None
         self._results, self._completions = _Pile(), _Pile()
-        self._measures = RunMetrics()
+        self._metrics = RunMetrics()
         self._truncated_rows: list[int] = []
         self._drafted_rows: list[Rows] = []
         self._due_at: float | None = None
@@ -91,16 +91,16 @@ class PartWriter:
             self._extends_part = not self._is_full(draft) and draft.decoded_bytes < self._extensible_bytes
             for file in self._model_files:
                 file.check()
-            measures = self._measures.model_copy(update={"truncated_rows": len(self._truncated_rows)})
+            metrics = self._metrics.model_copy(update={"truncated_rows": len(self._truncated_rows)})
             cuts = Cuts(truncated_rows=self._truncated_rows, loaded=self._loaded)
-            draft.commit(measures, cuts, self._staging.now())
+            draft.commit(metrics, cuts, self._staging.now())
         rows = np.concatenate(self._drafted_rows)
         self._draft, self._due_at, self._drafted_rows = None, None, []
-        self._measures, self._truncated_rows = RunMetrics(), []
+        self._metrics, self._truncated_rows = RunMetrics(), []
         return rows
 
     def _is_full(self, draft: Draft) -> bool:
-        return draft.file_bytes >= self._full_bytes or draft.tally.rows >= FULL_ROWS
+        return draft.file_bytes >= self._full_bytes or draft.counts.rows >= FULL_ROWS
 
     def _flush(self) -> Draft:
         """Move what is in memory to the draft."""
@@ -111,7 +111,7 @@ class PartWriter:
             stored = pa.table(list(map(cast, results.columns, self._schema.types)), schema=self._schema)
             self._draft.write(pa.concat_tables([*earlier, stored]))
         if completions := self._completions.take():
-            self._measures += RunMetrics.of(completions)
+            self._metrics += RunMetrics.of(completions)
         return self._draft
 
     def _begin_draft(self) -> list[pa.Table]:
@@ -137,7 +137,7 @@ class PartWriter:
                 if last:
                     self._draft.write(last)
                 last = table
-            self._measures += part.footer.measures
+            self._metrics += part.footer.metrics
             self._truncated_rows += part.footer.cuts.truncated_rows
         return [last]
 
