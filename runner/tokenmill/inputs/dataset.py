@@ -39,6 +39,7 @@ _BINARY_READERS: dict[str, Callable[[InputFile], Reader]] = {
     "npy": NpyReader,
 }
 _BLOCK_BYTES = 2**24
+_FLAGS_AT_ONCE = 2**20
 _PLAN_BYTES_PER_ROW = 256
 _THREADS = 8
 _ROWS_SNIFFED = 16
@@ -97,11 +98,10 @@ class Dataset:
 
         for file, reader in self._readers:
             wanted_here = partial(wanted_in_file, first_row)
-            if not (everything := wanted_here(0, reader.num_rows)).any():
+            end, reached = _end_of_wanted(wanted_here, reader.num_rows), 0
+            if not end:
                 first_row += reader.num_rows
                 continue
-            end, reached = reader.num_rows - int(everything[::-1].argmax()), 0
-            del everything
             with _blaming(file, JobFailed):
                 for start, batch in reader.batches(layout.sources, wanted_here):
                     reached = start + len(batch)
@@ -128,6 +128,15 @@ class Dataset:
                     continue
                 batch = batch.set_column(batch.schema.get_field_index(name), name, narrow)
         return batch
+
+
+def _end_of_wanted(wanted: Wanted, num_rows: int) -> int:
+    """One more than the last wanted row, or 0. A block at a time, as a file may have billions."""
+    for start in reversed(range(0, num_rows, _FLAGS_AT_ONCE)):
+        stop = min(num_rows, start + _FLAGS_AT_ONCE)
+        if (flags := wanted(start, stop)).any():
+            return stop - int(flags[::-1].argmax())
+    return 0
 
 
 class _Window:

@@ -1,5 +1,6 @@
 """All that can be known of a run, and refused, before its output is touched or an engine loads."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from tokenmill.store.fingerprint import Fingerprint, job_fingerprint
 from tokenmill.store.folder import OutputFolder
 
 FIRST_ROWS = 1000
+_FIRST_ROWS_CPU_SECONDS = 15.0  # a template that loops on every row would take a quarter of an hour
 
 
 @dataclass(frozen=True)
@@ -69,18 +71,19 @@ def _refuse_bad_beginning(job: Job, dataset: Dataset, preparer: Preparer) -> Non
     """As a rule the very first row is good, and no other is looked at."""
     if dataset.num_rows < FIRST_ROWS or job.max_error_rate == 1:
         return
-    errors = []
-    for rows in (range(1), range(1, FIRST_ROWS)):
-        for window in dataset.windows(partial(_among, rows)):
-            for batch in window.to_batches(max_chunksize=64):
-                prepared = preparer.prepare(batch)
-                if len(prepared.requests):
-                    return
-                errors += prepared.errors.select(["row", "error_code", "error"]).to_pylist()
+    errors, deadline = [], time.thread_time() + _FIRST_ROWS_CPU_SECONDS
+    windows = (window for rows in (range(1), range(1, FIRST_ROWS)) for window in dataset.windows(partial(_among, rows)))
+    for batch in (batch for window in windows for batch in window.to_batches(max_chunksize=16)):
+        prepared = preparer.prepare(batch)
+        if len(prepared.requests):
+            return
+        errors += prepared.errors.select(["row", "error_code", "error"]).to_pylist()
+        if len(errors) > 1 and time.thread_time() > deadline:
+            break
     code, count = Counter(error["error_code"] for error in errors).most_common(1)[0]
     example = next(error for error in errors if error["error_code"] == code)
     raise InvalidJob(
-        f"the first {FIRST_ROWS:,} rows are all bad, {count:,} of them with {code} (row {example['row']}: "
+        f"the first {len(errors):,} rows are all bad, {count:,} of them with {code} (row {example['row']}: "
         f"{example['error']}). Nothing was run. To run the job all the same, set max_error_rate: 1"
     )
 
