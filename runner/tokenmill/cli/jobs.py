@@ -93,7 +93,7 @@ def check(
 
     findings = check_job(job, Rate.from_report(bench) if bench else Rate(rate) if rate else None, sample)
     print(json.dumps(findings, indent=1) if as_json else describe(findings))
-    if findings.get("error_rows", 0) > job.max_error_rate * findings["rows"]:
+    if "error_rows" in findings and findings["error_rows"] > job.max_error_rate * findings["rows"]:
         raise TooManyErrorRows(f"more rows would fail than max_error_rate ({job.max_error_rate:g}) allows")
 
 

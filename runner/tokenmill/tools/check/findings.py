@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tokenmill.checkpoint.files import ModelFiles, read_json
 from tokenmill.checkpoint.tokenizer import Tokenizer, load_tokenizer
@@ -23,12 +22,20 @@ from tokenmill.rows.warnings import job_warnings
 from tokenmill.runtime.preflight import fingerprint_of, open_input
 from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.changes import check_output, check_output_path
-from tokenmill.tools.check.rows import RowSurvey, SpecialIds, survey_rows
-
-Findings = dict[str, Any]
-"""Ready for JSON. Totals are for the whole input, scaled up where only a sample was examined."""
+from tokenmill.tools.check.rows import RowCounts, SpecialIds, count_rows
+from tokenmill.tools.check.schema import (
+    Findings,
+    FirstPrompt,
+    JobFindings,
+    PlacementFindings,
+    PromptFindings,
+    RolloutDescription,
+    RolloutFindings,
+    TimeEstimate,
+)
 
 SAMPLE_ROWS_OF_TEXT = 50_000
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BYTES_PER_RESULT = 32
 _TEXT_BYTES_PER_TOKEN = 5
 
@@ -61,9 +68,9 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
     else:  # a job that insists on GPUs may be meant for another machine
         hosts = partial(local_hosts, RankHost.here("cpu" if job.engine.device == "cpu" else "auto"), job.replicas)
     resolved = resolve(job, hosts, weights=os.path.isdir(job.engine.model))
-    setup, placement = resolved.setup, _placement(resolved, on_cluster)
+    setup = resolved.setup
     rollout = open_rollout(job, resolved.source, setup) if resolved.source else None
-    return {
+    findings: JobFindings = {
         "rows": dataset.num_rows,
         "files": len(dataset.files),
         "model": job.engine.model,
@@ -71,52 +78,60 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         "backend_reason": resolved.backend_reason,
         "context_tokens": resolved.blueprint.limits.max_sequence_tokens,
         "eos_ids": list(setup.model.eos_ids),
-        "placement": placement,
-        **(_rollout(rollout, dataset) if rollout else _prompts(job, resolved, dataset, placement, rate, sample_rows)),
+        "placement": _placement(resolved, on_cluster),
         "warnings": list(job_warnings(job, dataset, setup)),
         "output_problem": _output_problem(job, resolved, dataset, rollout),
     }
+    if rollout:
+        return RolloutFindings(**findings, rollout=_describe_rollout(rollout, dataset))
+    return _with_prompts(findings, job, resolved, dataset, rate, sample_rows)
 
 
-def _rollout(rollout: Rollout, dataset: Dataset) -> Findings:
-    """Its prompts are not known until it runs."""
+def _describe_rollout(rollout: Rollout, dataset: Dataset) -> RolloutDescription:
     source = rollout.worker_setup.source
     return {
-        "rollout": {
-            "function": source.function,
-            "files": [file.path for file in source.files.values()],
-            "input_columns": list(dataset.layout.prompt_columns),
-            "options": rollout.worker_setup.options,
-            "record": {field.name: str(field.type) for field in rollout.record_schema},
-        }
+        "function": source.function,
+        "files": [file.path for file in source.files.values()],
+        "input_columns": list(dataset.layout.prompt_columns),
+        "options": list(rollout.worker_setup.options),
+        "record": {field.name: str(field.type) for field in rollout.record_schema},
     }
 
 
-def _prompts(
-    job: Job, resolved: Resolved, dataset: Dataset, placement: Findings, rate: Rate | None, sample_rows: int | None
-) -> Findings:
+def _with_prompts(
+    findings: JobFindings, job: Job, resolved: Resolved, dataset: Dataset, rate: Rate | None, sample_rows: int | None
+) -> PromptFindings:
     model, blueprint = resolved.setup.model, resolved.blueprint
     tokenizer = load_tokenizer(model) if model.tokenizer_folder else None
     preparer = Preparer(job, dataset.layout, model, blueprint.limits)
     sample_rows = sample_rows or (SAMPLE_ROWS_OF_TEXT if dataset.layout.is_text else dataset.num_rows)
-    scan = survey_rows(job, dataset, preparer, _special_ids(model, tokenizer), sample_rows)
-    scale = dataset.num_rows / scan.num_rows
-    totals = Counter({name: round(total * scale) for name, total in scan.totals.items()})
+    counts = count_rows(job, dataset, preparer, _special_ids(model, tokenizer), sample_rows)
+    scale = dataset.num_rows / counts.num_rows
+    totals = Counter({name: round(total * scale) for name, total in counts.totals.items()})
     folder = next(path for path in (job.output.path, *job.output.path.parents) if path.exists())
     return {
-        "examined_rows": scan.num_rows,
+        **findings,
+        "examined_rows": counts.num_rows,
         "prompt": {"kind": dataset.layout.kind, "columns": list(dataset.layout.prompt_columns)},
-        **_describe_rows(scan, tokenizer, scale),
+        "first_prompt": _first_prompt(counts, tokenizer),
+        "prompt_lengths": {name: counts.percentile(p) for name, p in _PERCENTILES.items()} if counts.lengths else None,
+        "error_rows": round(counts.errors.total() * scale),
+        "errors": {
+            code: {"rows": round(count * scale), "examples": dict(counts.examples[code])}
+            for code, count in counts.errors.most_common()
+        },
+        "signs": {sign: round(count * scale) for sign, count in counts.signs.items() if count},
+        "shared_prefill": {"planned": counts.planned_share, "input_order": counts.arrival_share},
         "truncated_rows": totals["truncated_rows"],
         "prompt_tokens": totals["prompt_tokens"],
         "max_output_tokens": totals["output_tokens"],
         "max_disk_bytes": _disk_bytes(job, dataset, totals),
         "free_disk_bytes": shutil.disk_usage(folder).free,
-        "time": rate and _time(rate, totals["output_tokens"], dataset.num_rows, placement),
+        "time": _time(rate, totals["output_tokens"], dataset.num_rows, findings["placement"]) if rate else None,
     }
 
 
-def _placement(resolved: Resolved, on_cluster: bool) -> Findings:
+def _placement(resolved: Resolved, on_cluster: bool) -> PlacementFindings:
     blueprint, hosts, places = resolved.blueprint, resolved.hosts, resolved.places
     used_gpus = sum(place.num_gpus for place in places)
     return {
@@ -138,23 +153,11 @@ def _special_ids(model: ModelFiles, tokenizer: Tokenizer | None) -> SpecialIds:
     return SpecialIds(bos, adds_bos, tuple(pad for pad in pads if isinstance(pad, int)))
 
 
-def _describe_rows(scan: RowSurvey, tokenizer: Tokenizer | None, scale: float) -> Findings:
-    first = None
-    if scan.first_prompt:
-        row, ids = scan.first_prompt
-        first = {"row": row, "ids": ids, "text": tokenizer.decode([ids])[0] if tokenizer else None}
-    percents = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-    return {
-        "first_prompt": first,
-        "prompt_lengths": {name: scan.percentile(p) for name, p in percents.items()} if scan.lengths else None,
-        "error_rows": round(scan.errors.total() * scale),
-        "errors": {
-            code: {"rows": round(count * scale), "examples": dict(scan.examples[code])}
-            for code, count in scan.errors.most_common()
-        },
-        "signs": {sign: round(count * scale) for sign, count in scan.signs.items() if count},
-        "shared_prefill": {"planned": scan.planned_share, "input_order": scan.arrival_share},
-    }
+def _first_prompt(counts: RowCounts, tokenizer: Tokenizer | None) -> FirstPrompt | None:
+    if not counts.first_prompt:
+        return None
+    row, ids = counts.first_prompt
+    return {"row": row, "ids": ids, "text": tokenizer.decode([ids])[0] if tokenizer else None}
 
 
 def _disk_bytes(job: Job, dataset: Dataset, totals: Counter[str]) -> int:
@@ -167,7 +170,7 @@ def _disk_bytes(job: Job, dataset: Dataset, totals: Counter[str]) -> int:
     return tokens + totals["carried_bytes"] + totals["samples"] * _BYTES_PER_RESULT
 
 
-def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: Findings) -> Findings:
+def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: PlacementFindings) -> TimeEstimate:
     def hours(tokens: float) -> float:
         return tokens / rate.output_tokens_per_second / 3600
 

@@ -32,7 +32,7 @@ class SpecialIds:
 
 
 @dataclass
-class RowSurvey:
+class RowCounts:
     """Counts over the rows that were examined."""
 
     num_rows: int = 0
@@ -51,9 +51,9 @@ class RowSurvey:
         return int(lengths[np.searchsorted(np.cumsum(counts), max(1, counts.sum() * percent / 100))])
 
 
-def survey_rows(job: Job, dataset: Dataset, preparer: Preparer, special: SpecialIds, sample_rows: int) -> RowSurvey:
+def count_rows(job: Job, dataset: Dataset, preparer: Preparer, special: SpecialIds, sample_rows: int) -> RowCounts:
     """Examines about `sample_rows`, in runs spread evenly over the planned order."""
-    scan, every = RowSurvey(), math.ceil(dataset.num_rows / sample_rows)
+    counts, every = RowCounts(), math.ceil(dataset.num_rows / sample_rows)
     most_rows = max(64, min(4096, sample_rows // 16))
     planned, arrival, chunk_numbers = _Sharing(), _Sharing(), count()
     for window_number, window in enumerate(dataset.windows()):
@@ -61,18 +61,18 @@ def survey_rows(job: Job, dataset: Dataset, preparer: Preparer, special: Special
         for start, stop in split_by_size(sizes, _CHUNK_BYTES)[:_EARLY_CHUNKS] if window_number == 0 else ():
             requests = preparer.prepare(window.slice(start, stop - start)).requests
             arrival.add(requests["input_ids"])
-            if scan.first_prompt is None and len(requests):
-                scan.first_prompt = requests["row"][0].as_py(), requests["input_ids"][0].as_py()
+            if counts.first_prompt is None and len(requests):
+                counts.first_prompt = requests["row"][0].as_py(), requests["input_ids"][0].as_py()
         order = plan(window, dataset.layout, job).order
         for start, stop in split_by_size(sizes[order], _CHUNK_BYTES):
             if next(chunk_numbers) % every == 0:
                 prepared = preparer.prepare(take_rows(window, order[start:stop]))
                 planned.add(prepared.requests["input_ids"])
-                _count(scan, prepared, dataset.layout.carried)
+                _count(counts, prepared, dataset.layout.carried)
                 if not dataset.layout.is_text:
-                    scan.signs.update(_signs(Ragged.of(prepared.requests["input_ids"]), special))
-    scan.planned_share, scan.arrival_share = planned.share, arrival.share
-    return scan
+                    counts.signs.update(_signs(Ragged.of(prepared.requests["input_ids"]), special))
+    counts.planned_share, counts.arrival_share = planned.share, arrival.share
+    return counts
 
 
 class _Sharing:
@@ -90,14 +90,14 @@ class _Sharing:
         self._total += int(keys.num_tokens[1:].sum())
 
 
-def _count(scan: RowSurvey, prepared: Prepared, carried: tuple[str, ...]) -> None:
-    scan.num_rows += len(prepared.chunk)
+def _count(counts: RowCounts, prepared: Prepared, carried: tuple[str, ...]) -> None:
+    counts.num_rows += len(prepared.chunk)
     for error in prepared.errors.select(["row", "error_code", "error"]).to_pylist():
-        scan.errors[error["error_code"]] += 1
-        examples = scan.examples.setdefault(error["error_code"], [])
+        counts.errors[error["error_code"]] += 1
+        examples = counts.examples.setdefault(error["error_code"], [])
         examples[:] = sorted([*examples, (error["row"], error["error"])])[:_EXAMPLES]
     lengths = Ragged.of(prepared.requests["input_ids"]).lengths
-    scan.lengths.update(lengths.tolist())
+    counts.lengths.update(lengths.tolist())
     all_samples = prepared.facts["num_samples"].to_numpy()
     samples = all_samples[np.asarray(prepared.facts["prompt"].is_valid())]
     max_tokens = prepared.requests["max_tokens"].to_numpy().astype(np.int64)
@@ -109,7 +109,7 @@ def _count(scan: RowSurvey, prepared: Prepared, carried: tuple[str, ...]) -> Non
         "truncated_rows": prepared.facts["truncated"].to_numpy(),
         "carried_bytes": row_bytes(prepared.chunk.select(carried)) * all_samples if carried else np.zeros(0),
     }
-    scan.totals.update({name: int(values.sum()) for name, values in totals.items()})
+    counts.totals.update({name: int(values.sum()) for name, values in totals.items()})
 
 
 def _signs(ids: Ragged, special: SpecialIds) -> dict[str, int]:

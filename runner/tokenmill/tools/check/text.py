@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 
 from tokenmill.report.format import counted, duration, number, percent, printable, size
-from tokenmill.tools.check.findings import Findings
+from tokenmill.tools.check.schema import (
+    Findings,
+    PromptFindings,
+    RolloutFindings,
+)
 
 _PROMPT_CHARS_SHOWN, _IDS_SHOWN, _REPLICAS_SHOWN = 1200, 24, 8
 _KINDS = {
@@ -23,35 +27,36 @@ _SIGNS = {
 
 
 def describe(findings: Findings) -> str:
-    sections = {
-        "Input": _input,
-        "Engine": _engine,
-        "Placement": _placement,
-        "First prompt": _first_prompt,
-        "Prompt tokens": _prompt_tokens,
-        "Planning": _planning,
-        "Error rows": _errors,
-        "Output": _output,
-        "Time": _time,
-        "Warning": _warnings,
-    }
+    engine = {"Engine": _engine(findings), "Placement": _placement(findings)}
     if "rollout" in findings:
-        sections = {"Rollout": _rollout, "Engine": _engine, "Placement": _placement, "Warning": _warnings}
+        sections = {"Rollout": _rollout(findings), **engine}
+    else:
+        sections = {
+            "Input": _input(findings),
+            **engine,
+            "First prompt": _first_prompt(findings),
+            "Prompt tokens": _prompt_tokens(findings),
+            "Planning": _planning(findings),
+            "Error rows": _errors(findings),
+            "Output": _output(findings),
+            "Time": _time(findings),
+        }
+    sections["Warning"] = _warnings(findings)
     return "\n".join(
         f"{'' if index else title:15}{printable(line, 2000)}".rstrip()
         for title, lines in sections.items()
-        for index, line in enumerate(lines(findings))
+        for index, line in enumerate(lines)
     )
 
 
-def _input(findings: Findings) -> Iterator[str]:
+def _input(findings: PromptFindings) -> Iterator[str]:
     prompt = f"{_KINDS[findings['prompt']['kind']]} {', '.join(findings['prompt']['columns']) or 'no column'}"
     yield f"{counted(findings['rows'], 'row')} in {counted(findings['files'], 'file')}; the prompt is {prompt}"
     if findings["examined_rows"] < findings["rows"]:
         yield f"The counts below are estimates from {counted(findings['examined_rows'], 'row')}; --sample takes more."
 
 
-def _rollout(findings: Findings) -> Iterator[str]:
+def _rollout(findings: RolloutFindings) -> Iterator[str]:
     rollout = findings["rollout"]
     yield f"{rollout['function']}, from {', '.join(rollout['files'])}"
     yield f"It gets {counted(findings['rows'], 'row')} with {', '.join(rollout['input_columns'])}."
@@ -78,7 +83,7 @@ def _placement(findings: Findings) -> Iterator[str]:
         yield f"and {number(len(replicas) - _REPLICAS_SHOWN)} more"
 
 
-def _first_prompt(findings: Findings) -> Iterator[str]:
+def _first_prompt(findings: PromptFindings) -> Iterator[str]:
     if (prompt := findings["first_prompt"]) is None:
         return
     ids, text = [str(id_) for id_ in prompt["ids"]], prompt["text"] or ""
@@ -90,7 +95,7 @@ def _first_prompt(findings: Findings) -> Iterator[str]:
     yield from (f"| {line}" for line in (text.split("\n") if text else ()))
 
 
-def _prompt_tokens(findings: Findings) -> Iterator[str]:
+def _prompt_tokens(findings: PromptFindings) -> Iterator[str]:
     if lengths := findings["prompt_lengths"]:
         percentiles = ", ".join(f"{name} {number(length)}" for name, length in lengths.items())
         yield f"{number(findings['prompt_tokens'])} in all; {percentiles}"
@@ -98,26 +103,26 @@ def _prompt_tokens(findings: Findings) -> Iterator[str]:
         yield f"{counted(findings['truncated_rows'], 'row')} will be truncated."
 
 
-def _planning(findings: Findings) -> Iterator[str]:
+def _planning(findings: PromptFindings) -> Iterator[str]:
     planned, unplanned = findings["shared_prefill"]["planned"], findings["shared_prefill"]["input_order"]
     yield f"Shared prefixes save {percent(planned)} of the prefill, against {percent(unplanned)} in input order."
 
 
-def _errors(findings: Findings) -> Iterator[str]:
+def _errors(findings: PromptFindings) -> Iterator[str]:
     yield f"{number(findings['error_rows'])} ({percent(findings['error_rows'] / findings['rows'])})"
     for code, error in findings["errors"].items():
         yield f"{code}: {counted(error['rows'], 'row')}"
         yield from (f"  row {row}: {message}" for row, message in error["examples"].items())
 
 
-def _output(findings: Findings) -> Iterator[str]:
+def _output(findings: PromptFindings) -> Iterator[str]:
     disk = (
         f"{size(findings['max_disk_bytes'])} of disk before compression ({size(findings['free_disk_bytes'])} is free)"
     )
     yield f"At most {counted(findings['max_output_tokens'], 'token')} and about {disk}"
 
 
-def _time(findings: Findings) -> Iterator[str]:
+def _time(findings: PromptFindings) -> Iterator[str]:
     if (time := findings["time"]) is None:
         yield "For GPU-hours, give --rate, or --bench with a report of `tokenmill bench`."
         return
@@ -130,10 +135,10 @@ def _time(findings: Findings) -> Iterator[str]:
 
 def _warnings(findings: Findings) -> Iterator[str]:
     yield from findings["warnings"]
-    for sign, count in findings.get("signs", {}).items():
+    for sign, count in findings["signs"].items() if "signs" in findings else ():
         yield f"{number(count)} of the prompts {_SIGNS[sign]}"
     if unused := findings["placement"]["unused_gpus"]:
         yield f"{counted(unused, 'GPU')} would be left unused."
-    if findings.get("max_disk_bytes", 0) > findings.get("free_disk_bytes", 0):
+    if "max_disk_bytes" in findings and findings["max_disk_bytes"] > findings["free_disk_bytes"]:
         yield "The results may not fit on the disk."
     yield from (findings["output_problem"] or "").splitlines()
