@@ -79,7 +79,7 @@ def test_fp8_quantises_only_a_checkpoint_that_is_not_quantised(tiny_model, tmp_p
         model = with_config(tiny_model, tmp_path / name, quantization_config=method)
         return setup_for(model, backend="vllm", quantization="fp8")
 
-    assert llm_arguments(fp8_setup("plain", None))["quantization"] == "fp8"
+    assert llm_arguments(fp8_setup("plain", None))["quantization"] == "fp8_per_tensor"
     assert "quantization" not in llm_arguments(fp8_setup("fp8", {"quant_method": "fp8"}))
     with pytest.raises(InvalidJob, match=r"engine\.quantization"):
         inspect(fp8_setup("awq", {"quant_method": "awq"}))

@@ -16,6 +16,7 @@ from support.requests import generate, open_driver, setup_for
 from support.vllm import shared_vllm  # noqa: F401
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.batches import REQUESTS
+from tokenmill.executors.vllm.arguments import llm_arguments
 from tokenmill.store.folder import OutputFolder
 
 pytestmark = vllm.MARKS
@@ -143,6 +144,17 @@ def test_an_answer_that_outgrows_the_cache_is_an_error_and_not_a_short_answer(mo
         assert room < driver.executor.limits.max_prompt_tokens
         (fitting,), (cut,) = driver.run([[5] * room], max_tokens=1), driver.run([[5] * room], max_tokens=2)
     assert (fitting["finish_reason"], cut["error_code"]) == ("length", "kv_cache_too_small")
+
+
+def test_a_memory_cap_becomes_a_share_of_the_device(model):
+    from vllm.platforms import current_platform
+
+    def share(gibibytes):
+        return llm_arguments(setup_for(model, backend="vllm", gpu_memory_gb=gibibytes))["gpu_memory_utilization"]
+
+    total = current_platform.get_device_total_memory() / 2**30
+    assert 3 <= share(5) * total < 5
+    assert share(10 * total) < 1
 
 
 def test_an_option_that_vllm_lacks_is_the_jobs_fault(model):

@@ -1,5 +1,8 @@
 """The limits and the dtype of a Hugging Face checkpoint, read from its config."""
 
+import json
+
+from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Limits, Setup
 
@@ -25,3 +28,9 @@ def checkpoint_dtype(setup: Setup) -> str:
         return "float32"
     stated = setup.model.config.get("dtype") or setup.model.config.get("torch_dtype")
     return "float16" if stated == "float16" or setup.gpu_capability < (8, 0) else "bfloat16"
+
+
+def is_fp8(model: ModelFiles) -> bool:
+    modelopt = model.folder / "hf_quant_config.json"
+    description = modelopt.read_text() if modelopt.is_file() else json.dumps(model.config.get("quantization_config"))
+    return "fp8" in description.lower() or "float-quantized" in description

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Setup
 
@@ -30,6 +31,20 @@ def refuse_other_backends_settings(setup: Setup) -> None:
     if setup.engine.mode == "orchestrator" and setup.engine.backend != "tensorrt":
         reasons["engine.mode"] = "only TensorRT engine folders have an orchestrator"
     refuse(setup, reasons)
+
+
+def refuse_reserved_options(setup: Setup, reserved: Mapping[str, str | None]) -> None:
+    """`reserved` has the library's arguments that `engine.options` must not hold, and our setting for each, if any."""
+    for option in setup.engine.options.keys() & reserved.keys():
+        remedy = f"set {reserved[option]} instead" if reserved[option] else "tokenmill sets it"
+        raise InvalidJob(f"engine.options.{option}: {remedy}")
+
+
+def require_tokenizers_eos(setup: Setup) -> None:
+    """For a library whose grammars know only the tokenizer's own EOS."""
+    if setup.sampling.is_constrained and (eos_id := load_tokenizer(setup.model).eos_id) not in setup.model.eos_ids:
+        ending = f"on {setup.engine.backend} a constrained answer ends with the tokenizer's EOS, {eos_id}"
+        raise InvalidJob(f"engine.eos_ids: {ending}: add it")
 
 
 def _is_used(setup: Setup, key: str) -> bool:

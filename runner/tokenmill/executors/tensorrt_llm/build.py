@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 from tokenmill.errors import InvalidJob, JobFailed
+from tokenmill.executors.limits import is_fp8
 from tokenmill.executors.protocol import Setup
 from tokenmill.executors.tensorrt_llm.engine_api.settings import check_has_engines, sampling_faults
 from tokenmill.executors.tensorrt_llm.installation import ENVIRONMENT, import_upstream
-from tokenmill.executors.tensorrt_llm.llm_api.arguments import is_fp8
 from tokenmill.executors.unsupported import refuse, refuse_other_backends_settings
 
 

@@ -1,16 +1,15 @@
 """A job's settings in vLLM's terms, and the refusal of those that it would give another meaning."""
 
-import json
 from typing import Any
 
-from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.limits import checkpoint_dtype
+from tokenmill.executors.limits import checkpoint_dtype, is_fp8
 from tokenmill.executors.protocol import Setup
-from tokenmill.executors.unsupported import refuse
+from tokenmill.executors.unsupported import refuse, refuse_reserved_options, require_tokenizers_eos
 from tokenmill.job.sampling import Sampling
 
 MAX_STOP_IDS = 100  # vLLM takes 128, the EOS ids among them
+_DRIVER_GIB, _MAX_MEMORY_SHARE = 1, 0.9
 
 # Arguments that the placement, the limits or the meaning of an option rest on, and our setting for each.
 RESERVED_OPTIONS = {
@@ -39,16 +38,13 @@ _RESHAPING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "mi
 def check_job(setup: Setup) -> None:
     if setup.num_nodes > 1:
         raise InvalidJob("a vllm engine must fit in one node: lower engine.tensor_parallel or pipeline_parallel")
-    for option in setup.engine.options.keys() & RESERVED_OPTIONS.keys():
-        remedy = f"set {RESERVED_OPTIONS[option]} instead" if RESERVED_OPTIONS[option] else "tokenmill sets it"
-        raise InvalidJob(f"engine.options.{option}: {remedy}")
+    refuse_reserved_options(setup, RESERVED_OPTIONS)
     refuse(setup, _engine_faults(setup) | {f"sampling.{name}": why for name, why in _sampling_faults(setup).items()})
     if setup.sampling.is_constrained:
         from tokenmill.executors.grammars import check_constraint
 
         check_constraint(setup)
-        if (eos_id := load_tokenizer(setup.model).eos_id) not in setup.model.eos_ids:
-            raise InvalidJob(f"engine.eos_ids: on vllm a constrained answer ends with the tokenizer's {eos_id}: add it")
+        require_tokenizers_eos(setup)
 
 
 def _engine_faults(setup: Setup) -> dict[str, str]:
@@ -61,10 +57,9 @@ def _engine_faults(setup: Setup) -> dict[str, str]:
         reasons["engine.scheduler_policy"] = "vLLM always preempts when its cache fills"
     if engine.mode == "leader":
         reasons["engine.mode"] = "vLLM starts its own workers"
-    stored = setup.model.config.get("quantization_config")
-    if stored and not any(word in json.dumps(stored).lower() for word in ("fp8", "float-quantized")):
+    if setup.model.config.get("quantization_config") and not is_fp8(setup.model):
         reasons["engine.quantization"] = "the checkpoint is quantised in another way"
-    memory = "set engine.options.gpu_memory_utilization or kv_cache_memory_bytes"
+    memory = "set engine.gpu_memory_gb, or engine.options.kv_cache_memory_bytes"
     return reasons | dict.fromkeys(("engine.kv_fraction", "engine.kv_tokens"), memory)
 
 
@@ -101,7 +96,6 @@ def values_out_of_range(sampling: Sampling) -> dict[str, str]:
 def llm_arguments(setup: Setup) -> dict[str, Any]:
     """For `vllm.LLM`, with `engine.options` on top. What the job leaves unset keeps vLLM's default."""
     engine, sampling, model = setup.engine, setup.sampling, setup.model
-    quantises = engine.quantization == "fp8" and not model.config.get("quantization_config")
     arguments: dict[str, Any] = {
         "model": str(model.folder),
         "config_format": "hf",  # the files that we read too, where Mistral's own lie beside them
@@ -110,7 +104,7 @@ def llm_arguments(setup: Setup) -> dict[str, Any]:
         "skip_tokenizer_init": not sampling.is_constrained,
         "language_model_only": True,
         "dtype": checkpoint_dtype(setup),
-        "quantization": "fp8" if quantises else None,
+        "quantization": "fp8_per_tensor" if engine.quantization == "fp8" and not is_fp8(model) else None,
         "kv_cache_dtype": engine.kv_dtype,
         "tensor_parallel_size": engine.tensor_parallel,
         "pipeline_parallel_size": engine.pipeline_parallel,
@@ -118,6 +112,7 @@ def llm_arguments(setup: Setup) -> dict[str, Any]:
         "max_num_seqs": engine.max_batch_size,
         "max_num_batched_tokens": engine.max_batch_tokens,
         "max_model_len": engine.max_sequence_tokens or -1,  # the model's, or as much as the KV cache holds
+        "gpu_memory_utilization": engine.gpu_memory_gb and _memory_share(engine.gpu_memory_gb),
         "enable_prefix_caching": engine.prefix_reuse,
         "enforce_eager": engine.cuda_graphs is False,
         "max_logprobs": -1,
@@ -129,6 +124,14 @@ def llm_arguments(setup: Setup) -> dict[str, Any]:
         # A model with a reasoning parser would otherwise write freely until its reasoning ends.
         arguments["structured_outputs_config"] = {"backend": "guidance", "enable_in_reasoning": True}
     return {name: value for name, value in arguments.items() if value is not None} | engine.options
+
+
+def _memory_share(gibibytes: float) -> float:
+    """vLLM's share leaves out what the driver takes for the process. A cap must not raise it either."""
+    from vllm.platforms import current_platform
+
+    total: int = current_platform.get_device_total_memory()
+    return min((gibibytes - _DRIVER_GIB) * 2**30 / total, _MAX_MEMORY_SHARE)
 
 
 def sampler_arguments(sampling: Sampling) -> dict[str, Any]:

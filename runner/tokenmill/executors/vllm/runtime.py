@@ -58,7 +58,9 @@ class _Totals:
             self.counters.update(draft_tokens=drafts.num_draft_tokens, accepted_draft_tokens=drafts.num_accepted_tokens)
         if iteration_stats:
             self.generated_tokens += iteration_stats.num_generation_tokens
-            self.counters.update(preemptions=iteration_stats.num_preempted_reqs)
+            self.counters["prefill_tokens"] += iteration_stats.prompt_token_stats.computed
+        for stats in (scheduler_stats, iteration_stats):  # later releases count them in the first
+            self.counters["preemptions"] += getattr(stats, "num_preempted_reqs", 0)
 
     def log(self) -> None:
         pass

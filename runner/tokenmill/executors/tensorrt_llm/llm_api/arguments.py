@@ -1,13 +1,10 @@
 """A job's settings as arguments of `tensorrt_llm.LLM`."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
-from tokenmill.checkpoint.files import ModelFiles
-from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.limits import checkpoint_limits
+from tokenmill.executors.limits import checkpoint_limits, is_fp8
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.executors.tensorrt_llm.samplers import (
@@ -16,7 +13,7 @@ from tokenmill.executors.tensorrt_llm.samplers import (
     may_sample,
     unhonoured_options,
 )
-from tokenmill.executors.unsupported import refuse
+from tokenmill.executors.unsupported import refuse, refuse_reserved_options, require_tokenizers_eos
 
 DEFAULT_BATCH_SIZE = 2048
 DEFAULT_BATCH_TOKENS = 8192
@@ -56,9 +53,7 @@ def choose_sampler(setup: Setup) -> Sampler:
 
 def check_job(setup: Setup) -> None:
     engine, config = setup.engine, setup.model.config
-    for option in engine.options.keys() & RESERVED_OPTIONS.keys():
-        remedy = f"set {RESERVED_OPTIONS[option]} instead" if RESERVED_OPTIONS[option] else "tokenmill sets it"
-        raise InvalidJob(f"engine.options.{option}: {remedy}")
+    refuse_reserved_options(setup, RESERVED_OPTIONS)
     reasons = _sampling_faults(setup)
     if engine.device == "cpu":
         reasons["engine.device"] = "TensorRT-LLM runs only on GPUs"
@@ -71,10 +66,7 @@ def check_job(setup: Setup) -> None:
     if engine.prefix_reuse and setup.sampling.prompt_logprobs:
         reasons["engine.prefix_reuse"] = "a reused prefix would have no prompt_logprobs"
     refuse(setup, reasons)
-    if setup.sampling.is_constrained and (eos_id := load_tokenizer(setup.model).eos_id) not in setup.model.eos_ids:
-        raise InvalidJob(
-            f"engine.eos_ids: on trtllm a constrained answer ends with the tokenizer's EOS, {eos_id}: add it"
-        )
+    require_tokenizers_eos(setup)
 
 
 def _sampling_faults(setup: Setup) -> dict[str, str]:
@@ -97,12 +89,6 @@ def _speculation(setup: Setup) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise InvalidJob("engine.options.speculative_config should be a mapping, such as {decoding_type: MTP, ...}")
     return config
-
-
-def is_fp8(model: ModelFiles) -> bool:
-    modelopt = model.folder / "hf_quant_config.json"
-    description = modelopt.read_text() if modelopt.is_file() else json.dumps(model.config.get("quantization_config"))
-    return "fp8" in description.lower() or "float-quantized" in description
 
 
 def job_limits(setup: Setup) -> Limits:
