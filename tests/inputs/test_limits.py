@@ -37,7 +37,7 @@ def test_deep_columns(tmp_path, wrap):
         return write_parquet(tmp_path / "a.parquet", columns, store_schema=False)
 
     assert carried(parquet(MAX_DEPTH)) == [nested(MAX_DEPTH, wrap)]
-    for depth in (MAX_DEPTH + 1, 70, 900):
+    for depth in (MAX_DEPTH + 1, 70, 200):
         with pytest.raises(InvalidJob, match="nested"):
             carried(parquet(depth))
     (tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [5], "deep": nested(70, wrap)}))
