@@ -51,7 +51,7 @@ def coordinate(mailbox, folder, num_rows, num_replicas):
     """Seconds of CPU and of wall time from the first assignment to the last chunk, and the messages in them."""
     job = write_job(folder, sampling={"max_tokens": TOKENS})
     write_bare_model(folder / "model", VOCAB_SIZE)
-    write_input(folder / "prompts.parquet", num_rows, min(num_rows, 100_000), carried_bytes=0)
+    write_input(folder / "prompts.parquet", num_rows, min(num_rows, 100_000), TOKENS, carried_bytes=0)
     marks = {}
 
     def send(replica, message):

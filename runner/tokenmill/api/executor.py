@@ -109,7 +109,7 @@ class OpenExecutor:
         return sorted(results, key=lambda result: (result.row, result.sample))
 
     def cancel(self, rows: Iterable[int]) -> None:
-        """Nothing more is heard of these rows."""
+        """No later event mentions these rows."""
         rows = set(rows)
         self._engine.cancel(sorted(rows))
         self._finisher.forget(rows)

@@ -109,7 +109,7 @@ def _host_list(place: Place, mpi: Mpi, argv: Sequence[str], environment: dict[st
 
 
 def _triton_cache(scratch: Path) -> dict[str, str]:
-    """It is in the home folder by default. Shared over a network it breaks, and a container may have no home."""
+    """Triton's default is in the home folder, which breaks when shared over a network, and a container may lack."""
     home = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"))
     if os.access(home, os.W_OK) and not is_on_network(home):
         return {}

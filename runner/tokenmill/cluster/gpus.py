@@ -56,7 +56,7 @@ def visible_gpus(device: str = "auto") -> tuple[Gpu, ...]:
 
 
 def count_real_gpus(device: str = "auto") -> int:
-    """The visible GPUs that a driver vouches for."""
+    """The visible GPUs that a driver knows."""
     return 0 if device == "cpu" else sum(gpu.uuid is not None for gpu in visible_gpus())
 
 

@@ -62,7 +62,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Placement:
-    """Each rank's place, or None where it stands aside. Replicas are numbered in the order of their ranks."""
+    """Each rank's place, or None where it runs no replica. Replicas are numbered in the order of their ranks."""
 
     places: tuple[Place | None, ...]
     notes: tuple[str, ...]
@@ -149,7 +149,7 @@ def _spread(claims: Sequence[_Claim], hosts: Sequence[RankHost]) -> list[_Claim]
 
 
 def _threads(claims: Sequence[_Claim], hosts: Sequence[RankHost], world_size: int) -> Iterable[int]:
-    """Engine processes whose ranks have the same CPUs divide them."""
+    """The threads of each engine process. Engines whose ranks have the same CPUs divide them."""
     sharers = Counter((hosts[rank].node, hosts[rank].cpus) for rank, _ in claims)
     for rank, gpus in claims:
         host = hosts[rank]

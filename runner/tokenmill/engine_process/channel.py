@@ -61,17 +61,17 @@ class Closed(BaseModel):
 EngineMessage = Submit | Cancel | EngineLoaded | Poll | Broken | Closed
 Frame = tuple[EngineMessage, pa.RecordBatch | None]
 MESSAGE: TypeAdapter[EngineMessage] = TypeAdapter(Annotated[EngineMessage, Field(discriminator="kind")])
-Said = TypeVar("Said", bound=BaseModel)  # a rollout's worker has messages of its own
+M = TypeVar("M", bound=BaseModel)  # a rollout's worker has messages of its own
 
 
-class Channel(Generic[Said]):
+class Channel(Generic[M]):
     """Sends and receives on threads of its own: neither end ever waits for the other."""
 
     def __init__(
         self,
         connection: socket.socket,
-        deliver: Callable[[tuple[Said | Closed, pa.RecordBatch | None]], None],
-        messages: TypeAdapter[Said],
+        deliver: Callable[[tuple[M | Closed, pa.RecordBatch | None]], None],
+        messages: TypeAdapter[M],
     ) -> None:
         self._connection, self._deliver, self._messages = connection, deliver, messages
         self._outbox: queue.SimpleQueue[tuple[bytes, pa.RecordBatch | None] | None] = queue.SimpleQueue()
@@ -80,8 +80,8 @@ class Channel(Generic[Said]):
         self._sender.start()
         self._receiver.start()
 
-    def send(self, message: Said, batch: pa.RecordBatch | None = None) -> None:
-        self._outbox.put((message.model_dump_json().encode(), batch))  # here, so that the caller hears if it fails
+    def send(self, message: M, batch: pa.RecordBatch | None = None) -> None:
+        self._outbox.put((message.model_dump_json().encode(), batch))  # here, so that a failure reaches the caller
 
     def close(self, flush_seconds: float = 0) -> None:
         self._outbox.put(None)
@@ -117,6 +117,15 @@ class Channel(Generic[Said]):
                 raise EOFError
             unfilled = unfilled[count:]
         return buffer
+
+
+def connect(
+    path: str, deliver: Callable[[tuple[M | Closed, pa.RecordBatch | None]], None], messages: TypeAdapter[M]
+) -> Channel[M]:
+    """The child's end."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(path)
+    return Channel(connection, deliver, messages)
 
 
 def _to_ipc(batch: pa.RecordBatch) -> memoryview:

@@ -1,4 +1,4 @@
-"""The time by which others are judged."""
+"""A clock for time-outs on other processes."""
 
 import time
 
@@ -6,7 +6,7 @@ _LONGEST_STEP_SECONDS = 2.0
 
 
 class WatchClock:
-    """Counts only the time in which its reader was looking.
+    """Advances by at most two seconds between two readings, so time in which its reader was suspended is left out.
 
     A process that wakes from a suspension, as when a scheduler stops and resumes a whole job, must not find that
     everyone else has been silent.

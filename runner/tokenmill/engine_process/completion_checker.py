@@ -12,7 +12,7 @@ _FINISH_REASONS = {"stop", "length", "error"}
 
 
 class CompletionChecker:
-    """The rows that an executor owes an answer."""
+    """Tracks the rows in flight, and checks each completion against them."""
 
     def __init__(self, sampling: Sampling) -> None:
         self.in_flight: set[int] = set()

@@ -22,7 +22,7 @@ from typing import IO
 
 import psutil
 
-from tokenmill.engine_process.imports import with_our_imports
+from tokenmill.engine_process.startup import with_our_imports
 
 _GRACE_SECONDS = 3.0  # between SIGTERM and SIGKILL: a launcher needs it to end its workers on other nodes
 SCRATCH_VARIABLE = "TOKENMILL_SCRATCH"  # scratch folders nest, so that removing the outermost removes all
@@ -104,7 +104,7 @@ def _end_descendants(command: subprocess.Popen[bytes]) -> None:
 
 
 def _signal_descendants(number: int) -> bool:
-    """Whether there were any."""
+    """Returns whether any process was left to signal."""
     found = False
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -3,12 +3,9 @@
 python -m tokenmill.engine_process.server SOCKET
 """
 
-import faulthandler
 import gc
 import logging
 import os
-import signal
-import socket
 import sys
 import time
 import traceback
@@ -25,11 +22,12 @@ from tokenmill.engine_process.channel import (
     EngineMessage,
     Frame,
     Poll,
+    connect,
     decode_setup,
 )
 from tokenmill.engine_process.completion_checker import CompletionChecker
-from tokenmill.engine_process.imports import keep_pandas_out
 from tokenmill.engine_process.inbox import Inbox
+from tokenmill.engine_process.startup import begin_child_process
 from tokenmill.errors import InvalidJob, TokenmillError
 from tokenmill.executors.backends import get_backend
 from tokenmill.executors.protocol import Executor, leads
@@ -65,17 +63,8 @@ def serve(executor: Executor, channel: Channel[EngineMessage], inbox: Inbox[Fram
             sent_at = time.monotonic()
 
 
-def _connect(path: str, inbox: Inbox[Frame]) -> Channel[EngineMessage]:
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect(path)
-    return Channel(connection, inbox.put, MESSAGE)
-
-
 def main(socket_path: str) -> None:
-    faulthandler.enable()
-    keep_pandas_out()
-    os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, not for a backend's own
-    signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
+    begin_child_process()
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
     logging.getLogger("tokenmill").setLevel(logging.INFO)
     inbox: Inbox[Frame] = Inbox()
@@ -85,7 +74,7 @@ def main(socket_path: str) -> None:
         executor = get_backend(setup.engine.backend).load(setup)
         gc.freeze()  # a full collection would walk all of torch's objects, while the GPU waits
         if leads(executor):
-            channel = _connect(socket_path, inbox)
+            channel = connect(socket_path, inbox.put, MESSAGE)
             channel.send(EngineLoaded(limits=executor.limits))
             serve(executor, channel, inbox, setup.sampling)
         executor.close()
@@ -93,7 +82,7 @@ def main(socket_path: str) -> None:
         try:
             traceback.print_exc()
             cause = str(error) if isinstance(error, TokenmillError) else f"{type(error).__name__}: {error}"
-            channel = channel or _connect(socket_path, inbox)
+            channel = channel or connect(socket_path, inbox.put, MESSAGE)
             channel.send(Broken(cause=cause, job_is_at_fault=isinstance(error, InvalidJob)))
             channel.close(flush_seconds=5)
         finally:

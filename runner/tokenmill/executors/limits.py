@@ -26,8 +26,12 @@ def checkpoint_dtype(setup: Setup) -> str:
         return setup.engine.dtype
     if setup.gpu_capability is None:
         return "float32"
-    stated = setup.model.config.get("dtype") or setup.model.config.get("torch_dtype")
-    return "float16" if stated == "float16" or setup.gpu_capability < (8, 0) else "bfloat16"
+    return "float16" if stored_dtype(setup.model) == "float16" or setup.gpu_capability < (8, 0) else "bfloat16"
+
+
+def stored_dtype(model: ModelFiles) -> str | None:
+    configs = (model.config, model.config.get("text_config") or {})
+    return next(filter(None, (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))), None)
 
 
 def is_fp8(model: ModelFiles) -> bool:

@@ -69,7 +69,7 @@ def run_to_the_end(job: Job, options: RunOptions) -> Outcome:
 
 
 def _stats_so_far(out: OutputFolder) -> Stats | None:
-    """In place of a rank 0 that did not live to write them."""
+    """Write the stats and the report, which rank 0 died before writing."""
     from tokenmill.report.finish import report_now
 
     with contextlib.suppress(TokenmillError):

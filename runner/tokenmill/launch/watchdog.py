@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tokenmill.engine_process.imports import with_our_imports
 from tokenmill.engine_process.reaper import make_scratch
+from tokenmill.engine_process.startup import with_our_imports
 from tokenmill.runtime.control import ControlFolder, HeartbeatWatcher, catch_signals, frozen
 
 

@@ -15,7 +15,7 @@ from tokenmill.rollout.rollout import Rollout
 from tokenmill.rows.finish import Finished
 
 _CALLS_PER_CHUNK = 256
-_MEASURES = ("sample", "finish_reason", "num_reused_tokens", "first_token_seconds", "latency_seconds")
+_METRICS = ("sample", "finish_reason", "num_reused_tokens", "first_token_seconds", "latency_seconds")
 
 
 @dataclass(eq=False)
@@ -36,8 +36,8 @@ class RowCalls:
     num_unanswered: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
-    measures: list[tuple[Any, ...]] = field(default_factory=list)
-    """Of each of the executor's lines: its number of tokens, then `_MEASURES`."""
+    metrics: list[tuple[Any, ...]] = field(default_factory=list)
+    """Of each of the executor's lines: its number of tokens, then `_METRICS`."""
     # What tells how much of the KV cache the row needs between its turns.
     last_prompt: tuple[int, int] = (0, 0)
     """Its length, and a hash of its start."""
@@ -107,12 +107,12 @@ class Calls:
     def note_finished(self, finished: Finished) -> list[int]:
         """Returns the row of each call, which is to be released from `admission`."""
         lines = finished.completions
-        columns = [pc.list_value_length(lines["output_ids"]).fill_null(0), *(lines[name] for name in _MEASURES)]
-        for number, *measures in zip(lines["row"].to_pylist(), *(each.to_pylist() for each in columns), strict=True):
+        columns = [pc.list_value_length(lines["output_ids"]).fill_null(0), *(lines[name] for name in _METRICS)]
+        for number, *metrics in zip(lines["row"].to_pylist(), *(each.to_pylist() for each in columns), strict=True):
             row = self._rows[self._in_engine[number].row]
-            row.measures.append(tuple(measures))
+            row.metrics.append(tuple(metrics))
             if row.shared_tokens is None:
-                row.shared_tokens = measures[1 + _MEASURES.index("num_reused_tokens")] or 0
+                row.shared_tokens = metrics[1 + _METRICS.index("num_reused_tokens")] or 0
         by_call: dict[int, list[dict[str, Any]]] = {}
         for line in _as_dicts(finished.results):
             by_call.setdefault(line.pop("row"), []).append(line)
@@ -144,14 +144,14 @@ class Calls:
 
 def completions_of(rows: list[RowCalls]) -> pa.Table | None:
     """The executor's lines, as far as the stats need them: of `output_ids`, only the lengths are left."""
-    if not (lines := [line for row in rows for line in row.measures]):
+    if not (lines := [line for row in rows for line in row.metrics]):
         return None
     lengths, *columns = zip(*lines, strict=True)
     offsets = pc.cumulative_sum(pa.array([0, *lengths], pa.int64()))
     types = (pa.int32(), pa.string(), pa.int32(), pa.float32(), pa.float32())
     return pa.table(
         {"output_ids": pa.LargeListArray.from_arrays(offsets, pa.nulls(sum(lengths)))}
-        | {name: pa.array(values, kind) for name, values, kind in zip(_MEASURES, columns, types, strict=True)}
+        | {name: pa.array(values, kind) for name, values, kind in zip(_METRICS, columns, types, strict=True)}
     )
 
 

@@ -1,4 +1,4 @@
-"""One life of a rollout's worker, as its rank sees it."""
+"""A rank's handle on one worker process of a rollout, from its start to its end."""
 
 import contextlib
 import signal
@@ -42,7 +42,7 @@ class WorkerLost(Exception):
 
 
 class WorkerClient:
-    """Starts the worker and returns at once. `wake` is called, from another thread, when `collect` has news."""
+    """Starts the worker and returns at once. `wake` is called, from another thread, when `collect` has something."""
 
     def __init__(self, setup: WorkerSetup, log: Path | None, wake: Callable[[], None]) -> None:
         self.record_schema: pa.Schema | None = None
@@ -115,12 +115,12 @@ class WorkerClient:
 
 def import_function(setup: WorkerSetup) -> pa.Schema:
     """Check the function, in a worker as it may import torch or crash, and return the columns of its records."""
-    news = threading.Event()
-    with contextlib.closing(WorkerClient(setup, None, news.set)) as worker:
+    woken = threading.Event()
+    with contextlib.closing(WorkerClient(setup, None, woken.set)) as worker:
         try:
             while worker.record_schema is None:
-                news.wait(0.02)
-                news.clear()
+                woken.wait(0.02)
+                woken.clear()
                 list(worker.collect())
         except WorkerLost as loss:
             raise InvalidJob(f"rollout: the process that imported it {loss}") from None

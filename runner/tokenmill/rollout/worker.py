@@ -5,12 +5,10 @@ python -m tokenmill.rollout.worker SOCKET
 
 import asyncio
 import contextlib
-import faulthandler
 import gc
 import inspect
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -20,9 +18,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.engine_process.channel import Channel, Closed
-from tokenmill.engine_process.imports import keep_pandas_out
+from tokenmill.engine_process.channel import Channel, Closed, connect
 from tokenmill.engine_process.inbox import Inbox
+from tokenmill.engine_process.startup import begin_child_process
 from tokenmill.errors import InvalidJob
 from tokenmill.rollout.messages import (
     WORKER_MESSAGE,
@@ -68,7 +66,7 @@ def load_function(source: Source) -> tuple[Function, RecordType]:
 
 
 class RolloutWorker:
-    """Carries the mail between the rank and the event loop. Its own thread watches the loop, which may be blocked."""
+    """Carries the messages between the rank and the event loop. A thread watches the loop, which may be blocked."""
 
     def __init__(self, channel: Channel[WorkerMessage], setup: WorkerSetup, loop: asyncio.AbstractEventLoop) -> None:
         self._channel, self._loop = channel, loop
@@ -83,7 +81,7 @@ class RolloutWorker:
 
     def run(self, inbox: Inbox[tuple[WorkerMessage | Closed, pa.RecordBatch | None]]) -> None:
         self._channel.send(WorkerLoaded(), as_batch([], self._schema))
-        threading.Thread(target=self._read_mail, args=(inbox,), daemon=True).start()
+        threading.Thread(target=self._receive, args=(inbox,), daemon=True).start()
         threading.Thread(target=self._watch_loop, daemon=True).start()
         # A regular expression or a huge power keeps the watching thread out, except while a signal is being handled.
         signal.signal(signal.SIGVTALRM, lambda *_: None)
@@ -94,7 +92,7 @@ class RolloutWorker:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # whoever awaits the task gets it too
                 self._loop.run_forever()
 
-    def _read_mail(self, inbox: Inbox[tuple[WorkerMessage | Closed, pa.RecordBatch | None]]) -> None:
+    def _receive(self, inbox: Inbox[tuple[WorkerMessage | Closed, pa.RecordBatch | None]]) -> None:
         while (frame := inbox.take()) and not isinstance(frame[0], Closed):
             self._loop.call_soon_threadsafe(self._handle, *frame)
         os._exit(0)
@@ -145,14 +143,9 @@ class RolloutWorker:
 
 
 def main(socket_path: str) -> None:
-    faulthandler.enable()
-    keep_pandas_out()
-    os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, not for those that a function starts
-    signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect(socket_path)
+    begin_child_process()
     inbox: Inbox[tuple[WorkerMessage | Closed, pa.RecordBatch | None]] = Inbox()
-    channel = Channel(connection, inbox.put, WORKER_MESSAGE)
+    channel = connect(socket_path, inbox.put, WORKER_MESSAGE)
     if (frame := inbox.take()) and isinstance(setup := frame[0], WorkerSetup):
         asyncio.set_event_loop(loop := asyncio.new_event_loop())
         try:

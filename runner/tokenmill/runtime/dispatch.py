@@ -17,10 +17,10 @@ _PACE_WAVES, _PACE_SECONDS = 2, 10.0
 
 @dataclass(frozen=True)
 class Load:
-    """How a replica stands, in the planner's units of cost."""
+    """A replica's work, in the planner's units of cost."""
 
     held: float = 0
-    """Its unfinished rows."""
+    """The cost of its unfinished rows."""
     pace: float = 0
     """What it finishes in a second, or 0 while that is not known."""
 

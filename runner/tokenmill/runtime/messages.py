@@ -80,7 +80,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Report:
-    """From the replica's own thread, so that a replica that is stuck falls silent."""
+    """A replica's state. Its own thread sends it, so a replica that is stuck falls silent."""
 
     state: State = "loading"
     num_chunks: int = 0

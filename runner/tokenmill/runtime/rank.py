@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NoReturn
 from tokenmill.cluster.mpi import join_world
 from tokenmill.cluster.placement import RankHost
 from tokenmill.engine_process.clock import WatchClock
-from tokenmill.engine_process.imports import keep_pandas_out
 from tokenmill.engine_process.inbox import Inbox
+from tokenmill.engine_process.startup import keep_pandas_out
 from tokenmill.errors import JobFailed, StoppedEarly, TokenmillError
 from tokenmill.job.spec import Job
 from tokenmill.runtime import timeouts
@@ -60,7 +60,7 @@ def run_rank(
 
 
 def _gather_hosts(comm: "MPI.Intracomm", job: Job | TokenmillError) -> Sequence[RankHost] | TokenmillError:
-    """Rank 0 gets them all, and the others only rank 0's. If any rank cannot take part, all get its error."""
+    """Rank 0 gets every rank's host, and the others only rank 0's. If any rank cannot take part, all get its error."""
     host: RankHost | TokenmillError
     try:
         host = RankHost.here(job.engine.device) if isinstance(job, Job) else job
@@ -150,7 +150,7 @@ class Rank:
             self._abandon()
 
     def _abandon(self) -> NoReturn:
-        """Save what can be saved, and end the world. Whoever started it can start another."""
+        """Commit what has finished, and abort all ranks. Whoever started them can start them again."""
         self._replica_inbox.put(Stop())
         self._replica_thread.join(timeouts.RANK_STOP)
         self._display.erase_bar()

@@ -57,7 +57,7 @@ class ReplicaRecord(BaseModel):
     last_failure: str | None = None
     submitted_rows: int = 0
     counters: dict[str, float] = {}
-    """Over all lives of the engine."""
+    """Over all starts of the engine."""
     gauges: dict[str, Gauge] = {}
     readings: list[Reading] = []
 
@@ -82,7 +82,7 @@ class ReplicaRecorder:
             started_at=now,
             last_seen_at=now,
         )
-        self._earlier_lives: Counter[str] = Counter()
+        self._earlier_starts: Counter[str] = Counter()
         self._latest: ExecutorStats | None = None
         self._reading_gap = _READING_SECONDS
         self._lock = threading.Lock()
@@ -94,7 +94,7 @@ class ReplicaRecorder:
     def engine_starting(self) -> None:
         with self._lock:
             self._record.engine_starts += 1
-            self._earlier_lives, self._latest = self._counters(), None
+            self._earlier_starts, self._latest = self._counters(), None
 
     def engine_ready(self) -> None:
         self._record.ready_at = self._record.ready_at or self._staging.now()
@@ -126,7 +126,7 @@ class ReplicaRecorder:
         self._thread.join()
 
     def _counters(self) -> Counter[str]:
-        counters = self._earlier_lives.copy()
+        counters = self._earlier_starts.copy()
         if stats := self._latest:
             counters.update(
                 {"steps": stats.steps, "generated_tokens": stats.generated_tokens, **_finite(stats.counters)}

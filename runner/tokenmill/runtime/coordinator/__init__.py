@@ -1,1 +1,1 @@
-"""Rank 0's second job: it reads and plans rows, dispatches them, and watches the ranks."""
+"""Rank 0's coordinator: it reads and plans rows, dispatches them, and watches the ranks."""

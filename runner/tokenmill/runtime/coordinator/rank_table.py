@@ -103,7 +103,7 @@ class RankTable:
         state = self.ranks[rank]
         if isinstance(message, Ping):
             self._send(rank, Pong())
-        # Pings come from a rank's MPI thread, and so vouch for its replica only while that is setting itself up.
+        # Pings come from a rank's MPI thread, so they count as a sign of life only until its replica's first report.
         if not isinstance(message, Ping) or state.report is None:
             state.heard_at = self.clock.now()
         if isinstance(message, Stopped):
@@ -125,7 +125,7 @@ class RankTable:
         return [state for state in self.working.values() if state.heard_at < long_ago]
 
     def give_up(self, state: RankState, why: str) -> None:
-        """The caller fences it."""
+        """Count the rank as lost. The caller has fenced it."""
         log.warning("%s %s: its unfinished rows go to the others", state, why)
         self._remove(state, "lost")
         self._send(state.rank, Stop())

@@ -94,7 +94,7 @@ class PromptPipeline:
         pass
 
     def _keep_within(self, loaded: Limits) -> list[int]:
-        """Prepare again if the engine turns out to hold less than its blueprint, or than in its last life."""
+        """Prepare again if the engine turns out to hold less than its blueprint, or than before a restart."""
         before = self._limits
         self._limits = Limits(*map(min, dataclasses.astuple(before), dataclasses.astuple(loaded)))
         if _bounds_on_a_request(self._limits) == _bounds_on_a_request(before):

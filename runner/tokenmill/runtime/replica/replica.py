@@ -139,7 +139,7 @@ class Replica:
             self._report()
 
     def _release(self, rows: list[int]) -> float:
-        """Returns their cost."""
+        """Stop holding these rows, and return their planned cost."""
         return sum(map(self._cost_of_held.pop, rows))
 
     def _wanted_sequences(self) -> int:
@@ -153,7 +153,7 @@ class Replica:
         return self._demand.wanted_sequences(waiting, self._pipeline.max_batch_size, self._sequences_per_row)
 
     def _report(self, *, force: bool = False) -> None:
-        """At once if there is something for the coordinator to act on, and otherwise now and then."""
+        """Report at once if there is something for the coordinator to act on, and otherwise every second."""
         state: State
         if self._engine.limits is None:
             state = "restarting" if self._has_been_ready else "loading"

@@ -47,7 +47,7 @@ class RolloutPipeline:
         self._inputs, self._bisector = PendingRows(), CrashBisector()
         self._ended: dict[int, EndedRow] = {}
         self._first_rows: set[int] = set()
-        self._num_rows = self._num_first_errors = self._failed_starts = self._convictions_in_a_row = 0
+        self._num_rows = self._num_first_errors = self._failed_starts = self._poison_rows_in_a_row = 0
         self._has_warned = False
         self._unstarted: list[int] = []
         """Rows that were in flight on the last worker."""
@@ -79,7 +79,7 @@ class RolloutPipeline:
         self._bisector.add(rows)
 
     def feed(self) -> list[int]:
-        self._hear_worker()
+        self._receive()
         if self._worker.record_schema is not None and (rows := self._unstarted or self._bisector.next_rows()):
             self._unstarted = []
             names = self._layout.prompt_columns
@@ -120,7 +120,7 @@ class RolloutPipeline:
         self._num_handled = 0
         self._unstarted = list(self._bisector.in_flight)
 
-    def _hear_worker(self) -> None:
+    def _receive(self) -> None:
         try:
             for update, records in self._worker.collect():
                 self._note_update(update, records)
@@ -131,7 +131,7 @@ class RolloutPipeline:
             if self._failed_starts >= MAX_FAILED_STARTS:
                 raise JobFailed(f"rollout: the process that imported it {loss} (see {self._log})") from None
             if (row := self._bisector.note_crash()) is not None:
-                self._convict(row, loss)
+                self._fail_poison_row(row, loss)
             self._replace_worker(str(loss))
 
     def _note_update(self, update: Update, records: pa.RecordBatch | None) -> None:
@@ -145,7 +145,7 @@ class RolloutPipeline:
             if ending.error is not None:
                 self._note_error(ending.row, ending.error)
             self._ended[ending.row] = EndedRow(ending, records, start)
-            self._convictions_in_a_row, start = 0, start + ending.num_records
+            self._poison_rows_in_a_row, start = 0, start + ending.num_records
 
     def _note_error(self, row: int, error: str) -> None:
         """A function with a plain mistake would otherwise use up the whole allocation."""
@@ -159,13 +159,13 @@ class RolloutPipeline:
             self._has_warned = True
             self._warn(f"the first error row is row {row}: {error} (see {self._log})")
 
-    def _convict(self, row: int, loss: WorkerLost) -> None:
+    def _fail_poison_row(self, row: int, loss: WorkerLost) -> None:
         code = ErrorCode.ROLLOUT_TIMEOUT if loss.is_stuck else ErrorCode.ROLLOUT_CRASH
         message = f"run on its own, {LONE_CRASHES} times, this row's process {loss}"
         self._ended[row] = EndedRow(RowEnding(row, 0, str(code), message), None)
-        self._convictions_in_a_row += 1
-        if self._convictions_in_a_row >= MAX_POISON_ROWS_IN_A_ROW:
-            raise JobFailed(f"on each of the last {self._convictions_in_a_row} rows, the rollout's process {loss}")
+        self._poison_rows_in_a_row += 1
+        if self._poison_rows_in_a_row >= MAX_POISON_ROWS_IN_A_ROW:
+            raise JobFailed(f"on each of the last {self._poison_rows_in_a_row} rows, the rollout's process {loss}")
 
     def _replace_worker(self, why: str) -> None:
         self._warn(f"the rollout's process {why}. Restarting it (see {self._log})")

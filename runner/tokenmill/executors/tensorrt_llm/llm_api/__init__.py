@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from tokenmill.executors.calls.executor import CallExecutor
+from tokenmill.executors.limits import stored_dtype
 from tokenmill.executors.protocol import Blueprint, Executor, Setup
 from tokenmill.executors.tensorrt_llm.installation import ENVIRONMENT
 from tokenmill.executors.tensorrt_llm.llm_api.arguments import check_job, job_limits
@@ -20,7 +21,7 @@ LAUNCH_SCRIPT = "trtllm-llmapi-launch"
 
 def inspect(setup: Setup) -> Blueprint:
     check_job(setup)
-    limits, dtype = job_limits(setup), _stored_dtype(setup)
+    limits, dtype = job_limits(setup), stored_dtype(setup.model)  # it runs a checkpoint as it is, float32 too
     world_size = setup.engine.tensor_parallel * setup.engine.pipeline_parallel
     if world_size == 1:
         environment = ENVIRONMENT | {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"}
@@ -29,12 +30,6 @@ def inspect(setup: Setup) -> Blueprint:
     path = os.pathsep.join((str(Path(sys.executable).parent), *os.get_exec_path()))
     script = shutil.which(LAUNCH_SCRIPT, path=path) or LAUNCH_SCRIPT
     return Blueprint(limits, world_size, "leader", ("env", f"PATH={path}", script), ENVIRONMENT, dtype)
-
-
-def _stored_dtype(setup: Setup) -> str | None:
-    """It runs a checkpoint in the type that it has, float32 too."""
-    configs = (setup.model.config, setup.model.config.get("text_config") or {})
-    return next(filter(None, (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))), None)
 
 
 def load(setup: Setup) -> Executor:

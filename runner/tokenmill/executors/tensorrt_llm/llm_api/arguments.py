@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.limits import checkpoint_limits, is_fp8
+from tokenmill.executors.limits import checkpoint_limits, is_fp8, stored_dtype
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.executors.tensorrt_llm.samplers import (
@@ -52,12 +52,12 @@ def choose_sampler(setup: Setup) -> Sampler:
 
 
 def check_job(setup: Setup) -> None:
-    engine, config = setup.engine, setup.model.config
+    engine = setup.engine
     refuse_reserved_options(setup, RESERVED_OPTIONS)
     reasons = _sampling_faults(setup)
     if engine.device == "cpu":
         reasons["engine.device"] = "TensorRT-LLM runs only on GPUs"
-    if engine.dtype != (stored := config.get("dtype") or config.get("torch_dtype") or "type"):
+    if engine.dtype != (stored := stored_dtype(setup.model) or "type"):
         reasons["engine.dtype"] = f"it keeps the checkpoint's {stored}"
     if not is_fp8(setup.model):
         reasons["engine.quantization"] = "it cannot quantise at load: name an FP8 checkpoint"

@@ -1,6 +1,8 @@
-"""What a job's processes import, and from where."""
+"""How a job's processes start: what they import, and from where."""
 
+import faulthandler
 import os
+import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,3 +35,11 @@ def keep_pandas_out() -> None:
         pa.array([0])
     finally:
         sys.meta_path.remove(_NoPandas)
+
+
+def begin_child_process() -> None:
+    """The first thing that an engine or a rollout's worker does."""
+    faulthandler.enable()
+    keep_pandas_out()
+    os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, not for those that it starts
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
