@@ -59,6 +59,12 @@ class RestartingEngine:
         allowed = self._assignment.job.max_error_rate * self._assignment.total_rows
         return self._errors_in_a_row >= MAX_ERRORS_IN_A_ROW and self._errors_in_a_row > allowed
 
+    @property
+    def cache_tokens(self) -> int:
+        """Some backends learn their KV cache's size only once they have run."""
+        assert self.limits
+        return int(self._client.stats.gauges.get("kv_tokens") or self.limits.cache_tokens)
+
     def waiting_sequences(self, sequences_per_row: float) -> float:
         """Those that have not started, whether they are here, in the socket or in the executor."""
         while self._in_transit and self._in_transit[0][0] <= self._client.num_applied:

@@ -87,7 +87,7 @@ class RolloutPipeline:
             self._worker.send(StartRows(rows=rows), columns.combine_chunks().to_batches()[0])
             self._sent.append(_Sent(len(rows), []))
         self._calls.take_back(self._prompts.feed())
-        while self._engine.limits and (chunk := self._calls.next_chunk(self._engine.limits.cache_tokens)):
+        while self._engine.limits and (chunk := self._calls.next_chunk(self._engine.cache_tokens)):
             self._calls.note_requests(self._prompts.add(chunk).requests)
             self._calls.take_back(self._prompts.feed())
         return []
