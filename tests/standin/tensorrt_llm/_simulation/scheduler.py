@@ -142,7 +142,7 @@ class Scheduler:
             responses = [
                 Response(each.request_id, each.request.client_id, None, each.result())
                 for each in batch
-                if self._has_news(each)
+                if self._has_response(each)
             ]
             self.active = [running for running in batch if not running.is_finished]
         drafts = [after - before for after, before in zip(self._drafts(batch), (drafted, accepted), strict=True)]
@@ -167,7 +167,7 @@ class Scheduler:
             running.num_steps += 1
             running.first_token_at = running.first_token_at or now()
 
-    def _has_news(self, running):
+    def _has_response(self, running):
         is_due = running.num_steps == 1 or running.num_steps % self.engine.stream_interval == 0
         return running.is_finished or (running.request.streaming and is_due)
 
