@@ -121,6 +121,15 @@ def test_json_types_are_read_as_their_values_and_open_everywhere(tmp_path, tiny_
         assert list(map(json.loads, column)) == metas
 
 
+def test_parquet_maps_are_records_and_a_member_may_be_null_in_every_row(tmp_path, tiny_model):
+    chat = [{"role": "user", "content": "ba", "name": None}] * 3
+    message = pa.struct({"role": pa.large_string(), "content": pa.large_string(), "name": pa.null()})
+    sizes = pa.array([[("b", 1), ("a", None)]], pa.map_(pa.string(), pa.int8()))
+    path = write_parquet(tmp_path / "a.parquet", {"messages": pa.array([chat], pa.large_list(message)), "sizes": sizes})
+    assert run_table(make_job(path, tiny_model))["messages"].to_pylist() == [chat]
+    assert texts_of(path, tiny_model, input={"template": "{{ sizes }} {{ sizes.b }}"}) == ['<s>{"b": 1, "a": null} 1']
+
+
 def test_json_beside_parquet_keeps_the_values_of_both(tmp_path):
     write_parquet(tmp_path / "a.parquet", {"input_ids": pa.array([[5]], pa.list_(pa.int32())), "meta": [{"n": 1}]})
     write_lines(tmp_path / "b.jsonl", [{"input_ids": [6], "meta": meta} for meta in ({"n": 2.5}, "x")])

@@ -13,8 +13,11 @@ from tokenmill.api.tokens import TokenStream
 from tokenmill.checkpoint.files import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.stops import find_stop
+from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
+from tokenmill.rows.finish import result_schema
+from tokenmill.store.mends import mends
 
 PIECES = ["<unk>", "<s>", "</s>", "<eot>", "▁", "▁▁▁", "▁yes", "a", "x", ":", *(f"<0x{n:02X}>" for n in range(256))]
 
@@ -58,6 +61,14 @@ def finish(tmp_path, model):
 def test_an_answer_keeps_its_first_space(finish):
     answers = [ids_of("▁▁▁", "▁yes"), ids_of("▁yes"), ids_of("a"), []]
     assert finish(*answers)["output_text"].to_pylist() == ["    yes", " yes", "a", ""]
+
+
+def test_a_folder_with_the_old_texts_is_not_resumed(tmp_path, model):
+    job = make_job(write_parquet(tmp_path / "a.parquet", {"input_ids": [[5]]}), model, output={"text": True})
+    dataset = open_dataset(job)
+    schema = result_schema(job, dataset.layout)
+    assert list(mends(job, locate(model), dataset, schema)) == ["answers"]
+    assert not mends(job, locate(model), dataset, schema.remove(schema.get_field_index("output_text")))
 
 
 def test_a_cut_character_costs_only_itself(finish):

@@ -160,7 +160,7 @@ def test_json_schemas_from_json_lines_stay_as_written(tmp_path, tiny_model):
 
 
 def test_options_from_a_csv(tmp_path, tiny_model):
-    (tmp_path / "a.csv").write_text('text,n,stop\nba,2,"[""x"", ""y""]"\nba,,[1]\nba,3,7\n')
+    (tmp_path / "a.csv").write_text('text,n,stop\nba,2,"[""x"", ""y""]"\nba,,[1]\nba,3,7\nba,,[\'z\']\n')
     seen = {}
 
     def answer(request):
@@ -169,8 +169,8 @@ def test_options_from_a_csv(tmp_path, tiny_model):
 
     sampling = {"temperature": 1, "n": {"column": "n"}, "stop": {"column": "stop"}}
     results = run_table(make_job(tmp_path / "a.csv", tiny_model, sampling=sampling), answer)
-    assert results["row"].to_pylist() == [0, 0, 1, 2, 2, 2]
-    assert seen == {0: ("x", "y"), 1: ("[1]",), 2: ("7",)}
+    assert results["row"].to_pylist() == [0, 0, 1, 2, 2, 2, 3]
+    assert seen == {0: ("x", "y"), 1: ("[1]",), 2: ("7",), 3: ("z",)}
 
 
 def test_chat_options_take_effect_or_are_refused(prepare, tmp_path, tiny_model, tokenizer):

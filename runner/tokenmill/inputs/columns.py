@@ -141,7 +141,8 @@ def select_paths(columns: dict[str, pa.Array], paths: Iterable[str]) -> list[pa.
 def python_values(table: pa.Table | pa.RecordBatch, name: str, *, keep_nulls: bool = False) -> list[Any]:
     """A column as the objects that were written.
 
-    Arrow gives all records of a column the same members by adding nulls. Those are left out, unless `keep_nulls`.
+    Arrow gives all records of a column the same members by adding nulls. Those are left out, and a map is a record.
+    With `keep_nulls`, both stay as the file has them.
     """
     field, values = table.field(name), table[name].to_pylist()
     if _is_marked(field, HAS_INTEGERS):
@@ -163,6 +164,9 @@ def _decoder(kind: pa.DataType, keep_nulls: bool) -> Callable[[Any], Any] | None
     if pa.types.is_struct(kind):
         members = {member.name: _decoder(member.type, keep_nulls) for member in kind}
         return None if keep_nulls and not any(members.values()) else partial(_decode_record, members, keep_nulls)
+    if pa.types.is_map(kind) and pa.types.is_string(kind.key_type) and not keep_nulls:  # Arrow gives pairs
+        value_of = _decoder(kind.item_type, keep_nulls) or (lambda value: value)
+        return lambda pairs: None if pairs is None else {key: value_of(value) for key, value in pairs}
     if hasattr(kind, "value_type") and (decode := _decoder(kind.value_type, keep_nulls)):
         return decode if pa.types.is_dictionary(kind) else lambda items: items and list(map(decode, items))
     return None

@@ -13,6 +13,7 @@ from tokenmill.inputs.columns import python_values
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.diagnostics import reason
 from tokenmill.job.sampling import Sampling
+from tokenmill.rows.cells import parse_text
 
 _LIST_OPTIONS = {"stop": str, "stop_ids": int, "stop_sequences": list, "choices": str}
 
@@ -66,9 +67,9 @@ class OptionReader:
 
 
 def _list_in(cell: str, item: type) -> object:
-    """A CSV cell can hold a list only as JSON."""
+    """A CSV cell can hold a list only as text."""
     try:
-        value = json.loads(cell)
-    except (ValueError, RecursionError):
+        value = parse_text(cell)
+    except ValueError:
         return cell
     return value if isinstance(value, list) and all(isinstance(each, item) for each in value) else cell

@@ -97,7 +97,7 @@ class EngineTrial:
         if first == again != other:
             return Finding("sampling", "ok", "the same seed gave the same answer, and another seed another")
         fault = "one seed gave two answers" if first != again else "two seeds gave the same answer"
-        remedy = "This backend does not honour seeds: use another release, or engine.backend: builtin"
+        remedy = "This backend does not honour seeds: use another release or backend"
         return Finding("sampling", "FAIL", f"{fault}. {remedy}")
 
     def eos(self) -> Finding:
@@ -109,7 +109,7 @@ class EngineTrial:
         line = self._ask(max_tokens=EOS_PATIENCE_TOKENS)
         eos_ids, ids = list(self._setup.model.eos_ids), line["output_ids"]
         if ran_on or stopped["output_ids"] != [stop] or set(ids[:-1]) & set(eos_ids):
-            remedy = "Every answer would run to max_tokens: use another release, or engine.backend: builtin"
+            remedy = "Every answer would run to max_tokens: use another release or backend"
             return Finding("EOS", "FAIL", f"the engine ran past a token that should have ended the answer. {remedy}")
         if line["finish_reason"] == "stop":
             return Finding("EOS", "ok", f"the answer ended at one of {eos_ids}: {self._show(ids)}")
