@@ -19,6 +19,7 @@ from tokenmill.runtime.preflight import preflight
 from tokenmill.store import fingerprint
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.changes import check_output
+from tokenmill.store.mends import MENDS
 from tokenmill.store.redact import redact
 
 
@@ -95,6 +96,12 @@ def test_a_folder_never_mixes_results_from_before_and_after_a_mend(job_file, mon
     assert changes(job_file) == ["spaces are kept now"]
     begin(job_file, "output.path=" + str(job_file.parent / "later"))
     assert changes(job_file, "output.path=" + str(job_file.parent / "later")) == []
+
+
+def test_a_folder_that_this_release_began_has_every_mend(job_file, monkeypatch):
+    begin(job_file)
+    monkeypatch.setattr(fingerprint, "mends", lambda *job: MENDS)
+    assert changes(job_file) == []
 
 
 def test_the_precision_is_that_of_the_device(job_file):

@@ -24,6 +24,7 @@ from tokenmill.store.files import pair_up
 from tokenmill.store.fingerprint import Fingerprint
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest, find_manifest
+from tokenmill.store.mends import MENDS
 from tokenmill.store.part import stamp_part
 from tokenmill.store.progress import Progress, progress_file
 from tokenmill.store.redact import redact, redact_job
@@ -179,7 +180,7 @@ def begin_attempt(
             job=redact_job(job.model_dump(mode="json")),
             tokenizer_folder=tokenizer_folder,
             settings=fingerprint.settings,
-            mends=list(fingerprint.mends),
+            mends=list(MENDS | fingerprint.mends),  # all, as a file that is added later may need one
             bounds=fingerprint.bounds,
             model_files=[],
             input_files=[],

@@ -14,23 +14,25 @@ from tokenmill.inputs.dataset import Dataset
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.spec import Job
 
+MENDS = {
+    "values": "the input's values are now read exactly as they were written",
+    "template": "input.template now keeps the line break after a tag, and prints lists and records as JSON",
+    "chats": "chats now reach the model's template with their tools, reasoning and parts as they were written",
+    "answers": "with this tokenizer, an answer's text now keeps its first space",
+}
 _FILTERS_OF_TEXT = {"default", "d", "trim", "upper", "lower", "title", "capitalize", "replace", "truncate", "length"}
 
 
 def mends(job: Job, model: ModelFiles, dataset: Dataset, schema: pa.Schema) -> dict[str, str]:
-    layout, found = dataset.layout, {}
-    if dataset.has_mended_cells or any(holds_json(field) or field.metadata for field in layout.sources):
-        found["values"] = "the input's values are now read exactly as they were written"
-    if job.input.template is not None and _template_differs(job, layout):
-        found["template"] = "input.template now keeps the line break after a tag, and prints lists and records as JSON"
-    if _chats_differ(job, layout):
-        found["chats"] = (
-            "chats now reach the model's template with their tools, reasoning and parts as they were written"
-        )
-    has_text = "output_text" in schema.names or job.sampling.uses("stop")
-    if has_text and load_tokenizer(model).decodes_by_context:
-        found["answers"] = "with this tokenizer, an answer's text now keeps its first space"
-    return found
+    """Those that may affect this job."""
+    layout, has_text = dataset.layout, "output_text" in schema.names or job.sampling.uses("stop")
+    affects = {
+        "values": dataset.has_mended_cells or any(holds_json(field) or field.metadata for field in layout.sources),
+        "template": job.input.template is not None and _template_differs(job, layout),
+        "chats": _chats_differ(job, layout),
+        "answers": has_text and load_tokenizer(model).decodes_by_context,
+    }
+    return {key: sentence for key, sentence in MENDS.items() if affects[key]}
 
 
 def _template_differs(job: Job, layout: Layout) -> bool:

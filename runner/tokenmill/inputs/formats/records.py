@@ -69,8 +69,7 @@ class RecordReader:
         for records in self._blocks():
             if wanted(start, start + len(records)).any():
                 arrays = [self._convert(field, [record.get(field.name) for record in records]) for field in fields]
-                nothing = {"": pa.nulls(len(records))}
-                yield start, pa.record_batch(arrays, pa.schema(fields)) if fields else pa.record_batch(nothing)
+                yield start, pa.record_batch(arrays or [pa.nulls(len(records))], pa.schema(fields or {"": pa.null()}))
             start += len(records)
             if start >= self.num_rows:
                 return
