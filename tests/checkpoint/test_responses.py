@@ -135,6 +135,12 @@ def test_the_prompt_may_have_begun_the_turn(begun, prompt, answer, expected):
     assert with_reply(chat, reply) == [*HI, {"role": "assistant", **expected}]
 
 
+def test_reasoning_that_was_continued_is_there_once_and_whole():
+    parser, chat = response_parser(QWEN), [*HI, {"role": "assistant", "reasoning": "Hm"}]
+    reply = parser.parse(parser.opening(chat, "Hi<think>\nHm") + ", so.</think>Four.")
+    assert with_reply(chat, reply)[1:] == [{"role": "assistant", "content": "Four.", "reasoning_content": "Hm, so."}]
+
+
 def test_another_format_is_read_by_the_checkpoints_own_response_template():
     pytest.importorskip("transformers.utils.chat_parsing")
     fields = {"thinking": {"open": "[THINK]", "close": "[/THINK]"}, "content": {"close": "</s>"}}

@@ -9,9 +9,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from tokenmill.checkpoint.messages import REASONING_FIELDS, Message, with_joined_parts, with_reasoning_aliases
 from tokenmill.checkpoint.tool_calls import SYNTAXES, Tools, tool_call
-
-Message = dict[str, Any]
 
 # The marks around reasoning, by what a chat template that knows them holds.
 _REASONING = {"</think>": ("<think>", "</think>"), "<|channel>": ("<|channel>thought", "<channel|>")}
@@ -37,9 +36,8 @@ class ResponseParser:
 
     def opening(self, chat: list[Message], prompt: str) -> str:
         """What the rendered `prompt` already holds of the turn: a message to continue, or the start of reasoning."""
-        begun = chat[-1].get("content") or "" if chat[-1]["role"] == "assistant" else ""
-        if not isinstance(begun, str):
-            begun = "".join(part["text"] for part in begun)
+        last = with_reasoning_aliases(with_joined_parts(chat[-1])) if chat[-1]["role"] == "assistant" else {}
+        begun: str = last.get("content", last.get("reasoning_content", ""))
         if not prompt.endswith(begun):
             begun = begun.rstrip()  # as the template did
         if self._reasoning and prompt.removesuffix(begun).rstrip().endswith(self._reasoning[0]):
@@ -59,7 +57,10 @@ class ResponseParser:
 
 def with_reply(chat: list[Message], reply: Message) -> list[Message]:
     """The chat, ending with the reply. That takes the place of an assistant's message that the model continued."""
-    return [*chat[:-1], chat[-1] | reply] if chat[-1]["role"] == "assistant" else [*chat, reply]
+    if chat[-1]["role"] != "assistant":
+        return [*chat, reply]
+    replaced = () if reply.keys().isdisjoint(REASONING_FIELDS) else REASONING_FIELDS
+    return [*chat[:-1], {key: value for key, value in chat[-1].items() if key not in replaced} | reply]
 
 
 class _HarmonyParser(ResponseParser):
