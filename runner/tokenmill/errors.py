@@ -60,6 +60,7 @@ class ErrorCode(str, Enum):
     BAD_MESSAGES = "bad_messages", "row"
     TEMPLATE_ERROR = "template_error", "row"
     BAD_OPTION = "bad_option", "row"
+    BAD_ANSWER = "bad_answer", "row"
     # Found by running it.
     REJECTED = "rejected", "row"
     KV_CACHE_TOO_SMALL = "kv_cache_too_small", "row"

@@ -3,9 +3,9 @@
 import pyarrow as pa
 import pytest
 
-from tokenmill.engine_process.answer_scorer import ANSWERS, AnswerScorer
+from tokenmill.engine_process.answer_scorer import AnswerScorer
 from tokenmill.errors import JobFailed
-from tokenmill.executors.batches import REQUESTS, completion_schema, error_completion, pack_completions
+from tokenmill.executors.batches import ANSWERS, REQUESTS, completion_schema, error_completion, pack_completions
 from tokenmill.job.sampling import Sampling
 
 SCHEMA = completion_schema(Sampling(logprobs=True, prompt_logprobs=True, top_logprobs=1))

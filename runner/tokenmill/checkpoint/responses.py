@@ -37,7 +37,7 @@ class ResponseParser:
     def opening(self, chat: list[Message], prompt: str) -> str:
         """What the rendered `prompt` already holds of the turn: a message to continue, or the start of reasoning."""
         last = with_reasoning_aliases(with_joined_parts(chat[-1])) if chat[-1]["role"] == "assistant" else {}
-        begun: str = last.get("content", last.get("reasoning_content", ""))
+        begun = str(last.get("content", last.get("reasoning_content", "")))
         if not prompt.endswith(begun):
             begun = begun.rstrip()  # as the template did
         if self._reasoning and prompt.removesuffix(begun).rstrip().endswith(self._reasoning[0]):

@@ -76,6 +76,17 @@ class Tokenizer:
         letter, skipped = self._letter
         return [text[skipped:] for text in self.decode([[*letter, *ids] for ids in rows])]
 
+    def token_bytes(self, token: int) -> bytes:
+        """What one token adds to a text, which may be a part of a character."""
+        if token in self._byte_of:
+            return bytes([self._byte_of[token]])
+        (text,) = self.decode_answers([[token]])
+        if self.decodes_by_context or BROKEN_CHARACTER not in text:
+            return text.encode()
+        # A byte-level vocabulary spells a visible byte as itself, and the others in their order from U+0100 on.
+        others = [*range(33), *range(127, 161), 173]
+        return bytes(code if code < 256 else others[code - 256] for code in map(ord, self.backend.id_to_token(token)))
+
     @cached_property
     def decodes_by_context(self) -> bool:
         """Whether a token's text can depend on the tokens around it."""

@@ -51,6 +51,15 @@ def export(
             metavar="FILE", help="A path or URL: .parquet or .jsonl, or .csv or .npy for token ids.", show_default=False
         ),
     ],
+    style: Annotated[
+        str | None,
+        typer.Option(
+            "--as",
+            metavar="STYLE",
+            help="openai-batch for a batch's output file, or sft for the whole chats and nothing else.",
+            show_default=False,
+        ),
+    ] = None,
     pad_id: Annotated[int, typer.Option(help="What fills a .npy after the end of an answer.")] = -1,
     partial: Annotated[bool, typer.Option("--partial", help="Export what an unfinished job has so far.")] = False,
     dropped: Annotated[bool, typer.Option("--dropped", help="Keep the rows that a rollout dropped.")] = False,
@@ -62,8 +71,12 @@ def export(
     from tokenmill.store.export import export_results
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the temporary files go
-    results = export_results(out, file, pad_id=pad_id, partial=partial, dropped=dropped, overwrite=overwrite)
+    results = export_results(
+        out, file, style=style, pad_id=pad_id, partial=partial, dropped=dropped, overwrite=overwrite
+    )
     target = Destination(file)
+    if style == "sft":
+        return print(f"Wrote the whole chats to {target.shown}, {size(target.size())}, without cut answers and errors.")
     content = f"{counted(results.num_rows - results.left_out, 'row')} ({counted(len(results), 'sample')})"
     print(f"Wrote {content} to {target.shown}, {size(target.size())}.")
     if target.suffix == ".npy":
@@ -72,6 +85,7 @@ def export(
         print(f"It leaves out {counted(results.left_out, 'dropped row')}; --dropped keeps them.")
     if results.error_rows:
         shown_as = {".csv": "empty lines", ".npy": "nothing but padding"}.get(target.suffix, "finish_reason error")
+        shown_as = "an error in place of the response" if style else shown_as
         print(f"It includes {counted(results.error_rows, 'error row')}, with {shown_as}.")
 
 

@@ -13,10 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokenmill.errors import JobFailed
-from tokenmill.executors.batches import REQUESTS, TOKEN_IDS
-
-ANSWERS = pa.field("answers", pa.list_(TOKEN_IDS))
-"""A column that may follow those of `REQUESTS`. A row whose cell is null is generated as usual."""
+from tokenmill.executors.batches import ANSWERS, REQUESTS
 
 _FIRST_ID = 3 << 61  # above all rows and probes
 _SCORES = ("logprobs", "top_ids", "top_logprobs")

@@ -25,6 +25,8 @@ REQUESTS = pa.schema(
         "score_from": pa.int32(),
     }
 )
+ANSWERS = pa.field("answers", pa.list_(TOKEN_IDS))
+"""A further column, of given answers to score; null to generate. The engine's process takes it off."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from tokenmill.errors import InvalidJob
 from tokenmill.inputs.columns import find_field, holds_json, split_path
 from tokenmill.inputs.template import Template, variable_name
 from tokenmill.job.diagnostics import did_you_mean
+from tokenmill.job.sampling import JOB_WIDE_OPTIONS, Sampling
 from tokenmill.job.spec import RowSettings
 
-PromptKind = Literal["ids", "text", "chat", "json", "template", "rollout"]
+PromptKind = Literal["ids", "text", "chat", "json", "template", "rollout", "openai"]
 
 # All are reserved in every job, so that a column called `logprobs` is never an earlier job's.
 RESULT_COLUMNS = frozenset(
@@ -20,12 +21,26 @@ RESULT_COLUMNS = frozenset(
     | {"num_prompt_tokens", "num_output_tokens", "logprobs", "cumulative_logprob", "top_ids", "top_logprobs"}
     | {"prompt_logprobs", "prompt_top_ids", "prompt_top_logprobs"}
 )
+TRANSCRIPT_COLUMNS = ("messages", "tools", "chat_template_kwargs")
+"""What `output.messages` may add, by TRL's names."""
+# Beside those, TRL would train on a carried column with one of these names.
+_TRAINING_COLUMNS = {
+    *TRANSCRIPT_COLUMNS,
+    "prompt",
+    "completion",
+    "chosen",
+    "rejected",
+    "conversations",
+    "input_ids",
+    "labels",
+}
 MASK = "attention_mask"
 _ID_NAMES = ("input_ids", "prompt_token_ids", "prompt_ids", "token_ids")
 LIST_NAMES = (*_ID_NAMES, "messages")
 """Strings in these columns are lists written as JSON, never prompts to be tokenised as they are."""
 PROMPT_NAMES = (*LIST_NAMES, "tokens", "prompt", "text")
 _SHAREGPT_NAMES = ("conversations", "conversation")
+_BODY_OPTIONS = sorted(Sampling.model_fields.keys() - JOB_WIDE_OPTIONS - {"beam_width"})
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -40,7 +55,7 @@ class Layout:
     sources: pa.Schema
     """The input's columns that those come from."""
     kind: PromptKind
-    """A `json` prompt is ids, text or chat from row to row."""
+    """A `json` prompt is ids, text or chat from row to row. An `openai` one is the body of a line of a batch file."""
     prompt_columns: dict[str, str]
     """The prompt's one column, a template's in the order of their use, or all for a rollout; by the job's names."""
     mask_column: str | None
@@ -51,6 +66,11 @@ class Layout:
     carried: tuple[str, ...]
     is_text: bool
     """Whether the prompts need a tokenizer."""
+    transcript: tuple[str, ...] = ()
+    """The result columns that `output.messages` adds."""
+    answer_column: str | None = None
+    may_generate: bool = False
+    """Whether a row whose answer is null is generated, as a rollout's call is. Otherwise it is an error row."""
 
     @property
     def prompt_column(self) -> str:
@@ -59,7 +79,7 @@ class Layout:
     @property
     def is_prompt_a_list(self) -> bool:
         """Whether a string in the prompt's column is ids or a chat written as text."""
-        return self.kind == "json" and _last_key(self.prompt_column) in LIST_NAMES
+        return self.kind == "json" and _last_key(next(iter(self.prompt_columns))) in LIST_NAMES
 
 
 def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> Layout:
@@ -77,6 +97,8 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
 
     chat = {option: require(name, f"input.chat_options.{option}") for option, name in job.input.chat_columns.items()}
 
+    answer = job.input.answer and require(job.input.answer, "input.answer")
+
     kind: PromptKind
     if job.rollout:
         prompt = {name: name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)}
@@ -90,8 +112,13 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
             raise _no_column(unknown[0], "input.template", list(variables))
         prompt = {name: variables[name] for name in used}
         kind = "template"
+    elif job.input.column is None and answer is None and {"custom_id", "body"} <= fields.keys():
+        if chat or set(options.values()) - {"body"}:
+            raise InvalidJob("in an OpenAI batch file no option comes from a column: each line's body has its own")
+        prompt = {name: name for name in ("body", "url") if name in fields}
+        kind, options = "openai", dict.fromkeys(_BODY_OPTIONS, "body")
     else:
-        taken = {MASK, "tools", *partition_keys, *options.values(), *chat.values()}
+        taken = {MASK, "tools", answer or "", *partition_keys, *options.values(), *chat.values()}
         column = job.input.column or _evident_prompt(schema, taken)
         prompt = {column: require(column, "input.column")}
         if (found := _prompt_kind(fields[column], is_named=True)) is None:
@@ -114,10 +141,18 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
     if job.output.columns is None:
         carried = [name for name in schema.names if not _PANDAS_INDEX.fullmatch(name)]
     else:
-        carried = [require(name, "output.columns") for name in dict.fromkeys(job.output.columns)]
+        asked = [*job.output.columns, "custom_id"] if kind == "openai" else job.output.columns
+        carried = [require(name, "output.columns") for name in dict.fromkeys(asked)]
+    if job.output.messages and not may_be_chat and kind != "openai":
+        raise InvalidJob(
+            "output.messages: the prompts are not chats. To make chats of text, write input.template as a list of "
+            "role and content"
+        )
+    transcript = _transcript_columns(job, kind, {*chat, *job.input.chat_options})
 
-    used_names = {*prompt.values(), *options.values(), *chat.values(), *carried, mask}
-    needed, names = [name for name in fields if name in used_names], _free_names(list(fields))
+    used_names = {*prompt.values(), *options.values(), *chat.values(), *carried, mask, answer}
+    needed = [name for name in fields if name in used_names]
+    names = _free_names(list(fields), RESULT_COLUMNS | _TRAINING_COLUMNS if transcript else RESULT_COLUMNS)
     sources = {split_path(name, schema.names)[0] for name in needed}
     return Layout(
         schema=pa.schema(fields[name].with_name(names[name]) for name in needed),
@@ -130,7 +165,17 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
         chat_columns={option: names[name] for option, name in chat.items()},
         carried=tuple(names[name] for name in carried),
         is_text=is_text,
+        transcript=transcript,
+        answer_column=answer and names[answer],
     )
+
+
+def _transcript_columns(job: RowSettings, kind: PromptKind, chat_options: set[str]) -> tuple[str, ...]:
+    """A batch file's results always have them, as its output file is made from them."""
+    if kind == "openai":
+        return TRANSCRIPT_COLUMNS
+    has = {"messages": True, "tools": "tools" in chat_options, "chat_template_kwargs": chat_options - {"tools"}}
+    return tuple(filter(has.get, has)) if job.output.messages else ()
 
 
 def _no_column(name: str, setting: str, names: list[str]) -> InvalidJob:
@@ -236,11 +281,11 @@ def _benchmark_lengths(schema: pa.Schema) -> str | None:
     return None if "finish_reason" in names else lengths
 
 
-def _free_names(input_names: list[str]) -> dict[str, str]:
-    taken, names = {*RESULT_COLUMNS, *input_names}, {}
+def _free_names(input_names: list[str], reserved: frozenset[str]) -> dict[str, str]:
+    taken, names = {*reserved, *input_names}, {}
     for name in input_names:
         free = name
-        while name in RESULT_COLUMNS and free in taken:
+        while name in reserved and free in taken:
             free = f"source_{free}"
         taken.add(free)
         names[name] = free

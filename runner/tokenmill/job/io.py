@@ -70,6 +70,8 @@ class PromptSettings(Section):
     """The column of token ids, text or chat messages. A dot reaches into records, as in `body.messages`."""
     template: Text | Annotated[tuple[TemplateMessage, ...], Field(min_length=1)] | None = None
     """Jinja that makes the prompt from a row's columns: a string for plain text, or a list of `role` and `content`."""
+    answer: Text | None = None
+    """A column of answers to score, in place of generating any: text, token ids, or a list of either."""
     chat_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the model's chat template, such as `enable_thinking: false` or `tools: {column: functions}`."""
     pad_id: int | None = Field(None, ge=-(2**31), lt=2**31)
@@ -123,6 +125,8 @@ class ResultSettings(Section):
     """Write `output_text`. By default, when the prompts are text."""
     include_prompt: bool = False
     """Put the prompt in front of `output_ids` and `output_text`."""
+    messages: bool = False
+    """Write `messages`: the chat, ending with the answer, whose reasoning and tool calls are parsed apart."""
 
 
 class Output(ResultSettings, _OutputFiles):

@@ -133,6 +133,10 @@ class Sampling(Section):
         """Whether any row may have this option at other than its default."""
         return name in self.columns or super().uses(name)
 
+    def for_scoring(self) -> "Sampling":
+        """What an engine needs in order to score given answers too."""
+        return self.model_copy(update={"logprobs": True, "prompt_logprobs": True})
+
     def for_row(self, overrides: dict[str, Any]) -> "Sampling":
         """These options with one row's own values, validated together."""
         return Sampling.model_validate({**dict(self), **overrides, "columns": {}})
@@ -172,5 +176,8 @@ class Sampling(Section):
         if self.min_tokens > self.max_tokens and "max_tokens" not in self.columns:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.max_tokens == 0 and not self.prompt_logprobs:
-            raise ValueError("max_tokens: 0 generates nothing: set prompt_logprobs: true to score the prompts")
+            raise ValueError(
+                "max_tokens: 0 generates nothing: set prompt_logprobs: true to score the prompts, "
+                "or remove it and set input.answer to score given answers"
+            )
         return self

@@ -12,6 +12,8 @@ from tokenmill.job.section import Effect, Section
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.tune import Tune
 
+_SCORING_OPTIONS = {"logprobs", "top_logprobs", "tempered_logprobs", "keep_stop", "timeout_seconds"}
+
 
 class RowSettings(Section):
     """The part of a job that turns a row into its results. It names no input file and no output folder."""
@@ -22,6 +24,25 @@ class RowSettings(Section):
     sampling: Sampling = Sampling()
     rollout: Annotated[str | None, Effect.RESOLVED] = None
     """An async function that runs for each row, as `file.py:function` or `module:function`: see rollouts.md."""
+
+    @property
+    def engine_sampling(self) -> Sampling:
+        """What the engine is loaded with."""
+        if self.input.answer is None:
+            return self.sampling
+        return self.sampling.for_scoring().model_copy(update={"max_tokens": 0})
+
+    @model_validator(mode="after")
+    def _refuse_decoding_of_given_answers(self) -> "RowSettings":
+        if self.input.answer is None:
+            return self
+        allowed = _SCORING_OPTIONS | ({"temperature"} if self.sampling.tempered_logprobs else set())
+        for name in sorted(Sampling.model_fields.keys() - allowed - {"columns"}):
+            if self.sampling.uses(name):
+                raise ValueError(f"sampling.{name}: remove it, as it has no bearing on the scores of input.answer")
+        if "keep_stop" in self.sampling.columns:
+            raise ValueError("sampling.keep_stop cannot come from a column with input.answer")
+        return self
 
     @field_validator("rollout")
     @classmethod
@@ -34,10 +55,10 @@ class RowSettings(Section):
     def _refuse_what_a_rollout_decides(self) -> "RowSettings":
         if self.rollout is None:
             return self
-        for name in ("column", "template", "pad_id"):
+        for name in ("column", "template", "answer", "pad_id"):
             if self.input.uses(name):
                 raise ValueError(f"input.{name}: remove it, as a rollout makes its own prompts from the row")
-        for name in ("text", "include_prompt"):
+        for name in ("text", "include_prompt", "messages"):
             if self.output.uses(name):
                 raise ValueError(f"output.{name}: remove it, as a rollout's results are what its function returns")
         for section, columns in (("sampling", self.sampling.columns), ("input.chat_options", self.input.chat_columns)):

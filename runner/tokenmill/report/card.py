@@ -46,17 +46,21 @@ def render_card(manifest: Manifest, stats: Stats) -> str:
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
     job = manifest.job
-    engine = {name: manifest.public_name(name) for name in ("model", "adapter") if job["engine"].get(name)}
-    engine |= {"backend": manifest.backend, "dtype": manifest.settings.get("engine.dtype")}
-    engine |= {name: value for name, value in _changed(job["engine"], Engine).items() if name in _ENGINE_SETTINGS}
-    sampling = {name: job["sampling"][name] for name in ("max_tokens", "seed")} | _changed(job["sampling"], Sampling)
+    changed = _changed(job["engine"], Engine(model="any"))
+    engine = {
+        **{name: manifest.public_name(name) for name in ("model", "adapter") if job["engine"].get(name)},
+        "backend": manifest.backend,
+        "dtype": manifest.settings.get("engine.dtype"),
+        **{name: changed[name] for name in _ENGINE_SETTINGS if name in changed},
+    }
     if answer := job["input"].get("answer"):
         return {"input": {"answer": answer}, "engine": engine}
+    sampling = {name: job["sampling"][name] for name in ("max_tokens", "seed")} | _changed(job["sampling"], Sampling())
     return {"engine": engine, "sampling": sampling}
 
 
-def _changed(settings: dict[str, Any], section: type[Engine | Sampling]) -> dict[str, Any]:
-    defaults = section.model_construct().model_dump(mode="json")
+def _changed(settings: dict[str, Any], plain: Engine | Sampling) -> dict[str, Any]:
+    defaults = plain.model_dump(mode="json")
     return {name: value for name, value in settings.items() if value != defaults.get(name)}
 
 

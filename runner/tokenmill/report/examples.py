@@ -15,6 +15,7 @@ from tokenmill.checkpoint.tokenizer import Tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.columns import python_rows
 from tokenmill.inputs.layout import RESULT_COLUMNS
+from tokenmill.rows.transcripts import has_transcripts
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest
 from tokenmill.store.part import DamagedPart, Part, read_part
@@ -81,11 +82,14 @@ def _shown_columns(schema: pa.Schema, manifest: Manifest) -> dict[str, str]:
     columns = {name: name for name in ("row", "sample", "finish_reason")}
     columns[returned[0] if returned else "output_text" if "output_text" in names else "output_ids"] = "answer"
     prompt = manifest.settings.get("input prompt", "").split(", ")[0]
-    prompt = f"source_{prompt}" if prompt in {*RESULT_COLUMNS, *returned} else prompt
+    is_renamed = prompt in {*RESULT_COLUMNS, *returned} or (has_transcripts(schema) and f"source_{prompt}" in names)
+    prompt = f"source_{prompt}" if is_renamed else prompt
     return columns | ({prompt: "prompt"} if prompt in names else {})
 
 
 def _as_text(value: Any, tokenizer_folder: Path | None) -> str:
+    if isinstance(value, dict):  # the body of a line of a batch file
+        value = value.get("messages") or value.get("prompt") or value
     if isinstance(value, list) and value and isinstance(value[-1], dict):
         value = value[-1].get("content")  # of a conversation, the turn that is being answered
     elif isinstance(value, list) and tokenizer_folder and (tokenizer := _tokenizer(tokenizer_folder)):

@@ -26,12 +26,13 @@ from tokenmill.inputs.arrays import (
     split_by_size,
     to_flags,
 )
-from tokenmill.inputs.columns import cast
+from tokenmill.inputs.columns import cast, json_field
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.sampling import Sampling
 from tokenmill.job.spec import RowSettings
 from tokenmill.rows.pending import PendingRows
 from tokenmill.rows.prepare import Prepared
+from tokenmill.rows.transcripts import TRANSCRIPT_KEY, transcript_columns
 
 PIECE_BYTES = 2**23
 _SHARED_ROW_BYTES = 2**16
@@ -41,7 +42,7 @@ _STOP_OPTIONS = frozenset({"stop", "stop_ids", "stop_sequences", "ignore_eos", "
 
 def result_schema(job: RowSettings, layout: Layout) -> pa.Schema:
     has_text = layout.is_text if job.output.text is None else job.output.text
-    logprobs = logprob_fields(job.sampling)
+    logprobs = _logprob_fields(job)
     fields = {
         "row": pa.int64(),
         "sample": pa.int32(),
@@ -53,13 +54,20 @@ def result_schema(job: RowSettings, layout: Layout) -> pa.Schema:
         "num_prompt_tokens": pa.int32(),
         "num_output_tokens": pa.int32(),
         **logprobs,
+        **{name: json_field(name).type for name in layout.transcript},
     }
     metadata = {}
     if logprobs:
         metadata["tokenmill.logprobs"] = "tempered" if job.sampling.tempered_logprobs else "raw"
+    if layout.transcript:
+        metadata[TRANSCRIPT_KEY] = ", ".join(layout.transcript)
     if job.engine.weights == "random":
         metadata["tokenmill.weights"] = "random"
     return pa.schema([*fields.items(), *map(layout.schema.field, layout.carried)], metadata=metadata or None)
+
+
+def _logprob_fields(job: RowSettings) -> dict[str, pa.DataType]:
+    return logprob_fields(job.sampling.model_copy(update={"logprobs": True}) if job.input.answer else job.sampling)
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,8 @@ class Finisher:
         self.schema = result_schema(job, layout)
         self._job, self._layout, self._model = job, layout, model
         self._has_text = "output_text" in self.schema.names
-        self._tokenizer = load_tokenizer(model) if self._has_text or job.sampling.uses("stop") else None
+        needs_text = self._has_text or layout.transcript or job.sampling.uses("stop")
+        self._tokenizer = load_tokenizer(model) if needs_text else None
         self._held = PendingRows()
         self._sampling_of = lru_cache(4096)(lambda options: job.sampling.for_row(json.loads(options)))
 
@@ -141,7 +150,8 @@ class Finisher:
     def _answers(self, lines: pa.RecordBatch, is_error: Flags, inputs: pa.Table, owner: Ints) -> dict[str, Any]:
         ids, stopped = Ragged.of(lines["output_ids"]), to_flags(pc.equal(lines["finish_reason"], "stop")).copy()
         lengths, is_beam = np.where(is_error, 0, ids.lengths), np.zeros(len(lines), np.bool_)
-        groups = self._group_by_options(inputs, owner, is_error)
+        is_scored = inputs["is_scored"].to_numpy()[owner] if self._layout.answer_column else False
+        groups = self._group_by_options(inputs, owner, np.flatnonzero(~(is_error | is_scored)))
         for sampling, group in groups:
             is_beam[group] = sampling.beam_width > 1
             if not sampling.keep_stop:
@@ -162,14 +172,17 @@ class Finisher:
                 for line in group.tolist() if sampling.stop else ():
                     if cut := cut_at_stop_string(answers[line], texts[line], sampling, self._tokenizer):
                         whole[line] = whole[line][: len(whole[line]) - len(texts[line]) + cut[1]]
-                        lengths[line], stopped[line] = cut[0], True
+                        texts[line], lengths[line], stopped[line] = texts[line][: cut[1]], cut[0], True
             ids = ids.cut(np.zeros_like(lengths), lengths)
             columns["output_text"] = pa.array(whole, pa.string(), mask=is_error)
+            if self._layout.transcript:
+                chats = inputs["chat"].take(pa.array(owner, mask=is_error)).to_pylist()
+                columns |= transcript_columns(chats, texts, self._model)
 
         columns["output_ids"] = (ids if prompts is None else _join(prompts, ids, is_error)).to_ids(nulls=is_error)
         columns["num_output_tokens"] = pa.array(lengths, pa.int32())
         columns["finish_reason"] = pc.if_else(pa.array(stopped), "stop", lines["finish_reason"])
-        for name in logprob_fields(self._job.sampling):
+        for name in _logprob_fields(self._job):
             columns[name] = keep_first(lines[name], lengths) if name in _PER_TOKEN_COLUMNS else lines[name]
         if "logprobs" in columns:
             chosen = columns["logprobs"]
@@ -178,9 +191,8 @@ class Finisher:
             columns["cumulative_logprob"] = pc.if_else(pa.array(is_beam), lines["cumulative_logprob"], sums)
         return columns
 
-    def _group_by_options(self, inputs: pa.Table, owner: Ints, is_error: Flags) -> list[tuple[Sampling, Ints]]:
-        """The lines that did not fail, by the options that decide how they end."""
-        lines = np.flatnonzero(~is_error)
+    def _group_by_options(self, inputs: pa.Table, owner: Ints, lines: Ints) -> list[tuple[Sampling, Ints]]:
+        """The generated lines, by the options that decide how they end."""
         if _STOP_OPTIONS.isdisjoint(self._layout.option_columns):
             return [(self._job.sampling, lines)]
         options, groups = inputs["options"].to_pylist(), dict[str, list[int]]()

@@ -10,13 +10,16 @@ from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.checkpoint.generation import settle_sampling
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import ErrorCode, InvalidJob
-from tokenmill.executors.batches import REQUESTS, completion_schema, error_completion, pack_completions
+from tokenmill.executors.batches import ANSWERS, REQUESTS, completion_schema, error_completion, pack_completions
 from tokenmill.executors.protocol import Limits
 from tokenmill.inputs.arrays import Flags, Ints, Ragged, offsets_of, ranges
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.spec import RowSettings
-from tokenmill.rows.options import OptionReader
-from tokenmill.rows.prompts import Problems, PromptReader
+from tokenmill.rows.answers import AnswerReader
+from tokenmill.rows.openai_requests import BatchReader
+from tokenmill.rows.options import OptionReader, RowOptions
+from tokenmill.rows.prompts import Problems, PromptReader, Prompts
+from tokenmill.rows.transcripts import pack_chats
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,10 @@ class Prepared:
     """Completions, to be finished like an executor's."""
     chunk: pa.Table
     facts: pa.Table
-    """For each row of the chunk: `prompt` as it runs (null on a bad row), `options`, `num_samples` and `truncated`."""
+    """For each row of the chunk: `prompt` as it runs (null on a bad row), `options`, `num_samples` and `truncated`.
+
+    With `input.answer` also `is_scored`, and with `output.messages` its `chat`.
+    """
 
 
 def check_model_fits(job: RowSettings, layout: Layout, model: ModelFiles) -> None:
@@ -57,17 +63,25 @@ class Preparer:
         """Some chat templates print the date, so all attempts of a job give the same `now`."""
         check_model_fits(job, layout, model)
         self._job, self._limits = job, limits
-        self._prompts = PromptReader(job, layout, model, limits.max_prompt_tokens, now or datetime.now())
-        self._options = OptionReader(settle_sampling(job.sampling, model), layout)
+        self._layout, self._model, self._now = layout, model, now or datetime.now()
+        self._readers = self._readers_for(layout)
+        self._batch = BatchReader(job, layout, model) if layout.kind == "openai" else None
+        self._answers = AnswerReader(job, layout, model, limits.vocab_size) if layout.answer_column else None
         self._bos_id = load_tokenizer(model).bos_id if layout.is_text else None
-        self._error_schema = completion_schema(job.sampling)
+        self._error_schema = completion_schema(job.engine_sampling)
 
     def prepare(self, chunk: pa.Table | pa.RecordBatch) -> Prepared:
         chunk = pa.table(chunk)
-        prompts, options, limits = self._prompts.read(chunk), self._options.read(chunk), self._limits
-        ids, lengths = prompts.ids, prompts.ids.lengths
+        (prompts, options), limits = self._read(chunk), self._limits
+        ids, lengths, bad_prompts = prompts.ids, prompts.ids.lengths, self._bad_ids(prompts.ids) | prompts.problems
+        answers = self._answers.read(chunk, prompts, bad_prompts) if self._answers else None
+        given = answers.longest if answers else np.zeros(len(chunk), np.int64)  # the room that given answers take
+        if answers:
+            ids, lengths = ids.cut(np.zeros_like(lengths), lengths - answers.overlap), lengths - answers.overlap
+            options.max_tokens[given > 0] = 0
+            options.num_samples[given > 0] = [len(each) for each in answers.ids if each]
         room = min(limits.max_sequence_tokens, limits.cache_tokens)
-        longest = np.minimum(limits.max_prompt_tokens, room - (options.max_tokens > 0))
+        longest = np.minimum(limits.max_prompt_tokens, room - (options.max_tokens > 0)) - given
         too_long = lengths > longest
 
         # Where a row has several problems, the one added last is reported.
@@ -77,11 +91,15 @@ class Preparer:
             for index in np.flatnonzero(too_long).tolist():
                 size = f"far more than {longest[index]:,}" if index in prompts.partial else f"{lengths[index]:,}"
                 message = f"the prompt has {size} tokens, and the limit is {longest[index]:,}{why}; see input.too_long"
-                problems[index] = (ErrorCode.PROMPT_TOO_LONG, message)
+                beside = f"beside an answer of {given[index]:,} tokens, " if given[index] else ""
+                problems[index] = (ErrorCode.PROMPT_TOO_LONG, beside + message)
+        for index in np.flatnonzero((given > 0) & (longest < 1)).tolist():
+            message = f"an answer has {given[index]:,} tokens, which leaves the prompt no room"
+            problems[index] = (ErrorCode.PROMPT_TOO_LONG, message)
         problems |= dict.fromkeys(
             np.flatnonzero(lengths == 0).tolist(), (ErrorCode.EMPTY_PROMPT, "the prompt is empty")
         )
-        problems |= self._bad_ids(ids) | prompts.problems
+        problems |= (answers.problems if answers else {}) | bad_prompts
         is_bad = np.zeros(len(chunk), np.bool_)
         is_bad[list(problems)] = True
 
@@ -94,17 +112,34 @@ class Preparer:
 
         rows, texts = chunk["row"].to_numpy(), pa.array(options.texts, pa.string())
         max_tokens = np.minimum(options.max_tokens, limits.max_sequence_tokens - kept).astype(np.int32)
-        score_from = pa.nulls(len(chunk), pa.int32())
+        score_from = np.where(self._job.sampling.prompt_logprobs, 0, kept).astype(np.int32)
         requests = pa.record_batch([rows, prompt_ids, max_tokens, texts, score_from], schema=REQUESTS)
+        facts = {"prompt": prompt_ids, "options": texts, "num_samples": options.num_samples, "truncated": truncated}
+        if answers:
+            requests = requests.append_column(ANSWERS, pa.array(answers.ids, ANSWERS.type))
+            facts["is_scored"] = given > 0
+        if self._layout.transcript:
+            facts["chat"] = pack_chats(prompts.chats, len(chunk), load_tokenizer(self._model))
         errors = [error_completion(int(rows[index]), *problems[index]) for index in sorted(problems)]
         return Prepared(
             requests=requests.filter(pa.array(~is_bad)) if problems else requests,
             errors=pack_completions(errors, self._error_schema),
             chunk=chunk,
-            facts=pa.table(
-                {"prompt": prompt_ids, "options": texts, "num_samples": options.num_samples, "truncated": truncated}
-            ),
+            facts=pa.table(facts),
         )
+
+    def _readers_for(self, layout: Layout) -> tuple[PromptReader, OptionReader]:
+        prompts = PromptReader(self._job, layout, self._model, self._limits.max_prompt_tokens, self._now)
+        return prompts, OptionReader(settle_sampling(self._job.sampling, self._model), layout)
+
+    def _read(self, chunk: pa.Table) -> tuple[Prompts, RowOptions]:
+        readers, problems = self._readers, Problems()
+        if self._batch:
+            chunk, layout, problems = self._batch.read(chunk)
+            readers = self._readers_for(layout)
+        prompts = readers[0].read(chunk)
+        prompts.problems.update(problems)
+        return prompts, readers[1].read(chunk)
 
     def _bad_ids(self, ids: Ragged) -> Problems:
         values, vocab_size = ids.values, self._limits.vocab_size

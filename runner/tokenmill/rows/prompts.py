@@ -1,8 +1,8 @@
 """Turns each row's prompt, of whatever kind, into token ids or a reason why it has none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,12 +25,21 @@ _ENCODED_AT_ONCE_CHARS = 2**20  # the tokenizer takes over 100 bytes for each
 _MARGIN_TOKENS = 1024
 
 
+class Chat(NamedTuple):
+    messages: list[Any]
+    options: dict[str, Any]
+    """The variables that the chat template was given."""
+    text: str
+
+
 @dataclass(frozen=True)
 class Prompts:
     ids: Ragged
     """Not yet checked against the model. A text far longer than the context is tokenised only in part."""
     problems: Problems
     partial: set[int]
+    chats: dict[int, Chat] = field(default_factory=dict)
+    """Of the rows that are chats."""
 
 
 class PromptReader:
@@ -42,8 +51,8 @@ class PromptReader:
         self._enough_tokens = max_prompt_tokens + _MARGIN_TOKENS
         self._template = None if job.input.template is None else Template(job.input.template)
         self._tokenizer = load_tokenizer(model) if layout.is_text else None
-        fixed = {name: value for name, value in job.input.chat_options.items() if name not in layout.chat_columns}
-        self._chat_variables = {"strftime_now": now.strftime, **fixed}
+        self._now = now
+        self._fixed = {name: value for name, value in job.input.chat_options.items() if name not in layout.chat_columns}
 
     def read(self, chunk: pa.Table) -> Prompts:
         return self._read_objects(chunk) if self._layout.is_text else self._read_ids(chunk)
@@ -67,6 +76,7 @@ class PromptReader:
         rows: list[list[int]] = [[] for _ in range(len(chunk))]
         problems: Problems = {}
         partial: set[int] = set()
+        chats: dict[int, Chat] = {}
         texts: dict[bool, dict[int, str]] = {False: {}, True: {}}
         columns = {variable: cell_values(chunk, name) for variable, name in self._layout.prompt_columns.items()}
         options = {option: cell_values(chunk, name) for option, name in self._layout.chat_columns.items()}
@@ -78,7 +88,8 @@ class PromptReader:
                     continue
                 is_chat = isinstance(prompt, list)
                 if isinstance(prompt, list):
-                    prompt = self._render_chat(prompt, {option: cells[index] for option, cells in options.items()})
+                    chats[index] = self._chat(prompt, {option: cells[index] for option, cells in options.items()})
+                    prompt = chats[index].text
                 text = self._checked_text(prompt)
                 if ids := self._encode_part(text, is_chat):
                     rows[index] = ids
@@ -92,7 +103,7 @@ class PromptReader:
             for start, stop in split_by_size(np.array(list(map(len, batch)), np.int64), _ENCODED_AT_ONCE_CHARS):
                 for index, ids in zip(indices[start:stop], self._encode(batch[start:stop], is_chat), strict=True):
                     rows[index] = ids
-        return Prompts(Ragged.of_ids(rows), problems, partial)
+        return Prompts(Ragged.of_ids(rows), problems, partial, chats)
 
     def _prompt(self, cells: dict[str, Any]) -> str | list[Any]:
         if bad := next((cell for cell in cells.values() if isinstance(cell, BadRow)), None):
@@ -114,15 +125,17 @@ class PromptReader:
             raise BadRow(ErrorCode.EMPTY_PROMPT, "the prompt is empty")
         return prompt
 
-    def _render_chat(self, messages: list[Any], cells: dict[str, Any]) -> str:
+    def _chat(self, messages: list[Any], cells: dict[str, Any]) -> Chat:
         assert self._tokenizer is not None
-        variables = self._chat_variables | self._chat_options(cells)
+        options = self._fixed | self._chat_options(cells)
+        variables = {"strftime_now": self._now.strftime, **options}
         try:
-            return self._tokenizer.render_chat(messages, generate=self._job.sampling.max_tokens > 0, **variables)
+            text = self._tokenizer.render_chat(messages, generate=self._job.sampling.max_tokens > 0, **variables)
         except BadChat as error:
             raise BadRow(ErrorCode.BAD_MESSAGES, f"{error!s:.300}") from None
         except Exception as error:
             raise BadRow(ErrorCode.BAD_MESSAGES, f"chat template: {error!s:.300}") from None
+        return Chat(messages, options, text)
 
     def _chat_options(self, cells: dict[str, Any]) -> dict[str, Any]:
         """A null leaves an option to the template."""

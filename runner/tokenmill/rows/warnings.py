@@ -28,6 +28,8 @@ def job_warnings(job: Job, dataset: Dataset, setup: Setup) -> Iterator[str]:
             f"Decoding is greedy, but the model's generation_config.json asks for sampling: {json.dumps(asked)}. "
             "Set sampling.from_model: true to take that, or sampling.temperature: 0 to stay greedy."
         )
+    if layout.kind == "openai":
+        return
     if job.rollout or not layout.is_text or not (template := (tokenizer := load_tokenizer(model)).chat_template):
         return
     head = pa.table(next(dataset.batches()).slice(0, _ROWS_LOOKED_AT))

@@ -20,6 +20,7 @@ from tokenmill.rollout.rollout import Rollout, open_rollout
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
 from tokenmill.rows.warnings import job_warnings
+from tokenmill.runtime.openai_batch import fit_to_batch
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.changes import in_recorded_order
@@ -32,6 +33,8 @@ _FIRST_ROWS_CPU_SECONDS = 15.0  # a template that loops on every row would take 
 
 @dataclass(frozen=True)
 class Preflight:
+    job: Job
+    """As it will run, with what a batch file asks for."""
     dataset: Dataset
     resolved: Resolved
     rollout: Rollout | None
@@ -42,7 +45,8 @@ class Preflight:
 
 def preflight(job: Job, options: RunOptions, hosts: Sequence[RankHost]) -> Preflight:
     dataset = open_input(job, overwrite=options.overwrite)
-    resolved = resolve(job, hosts, overwrite=options.overwrite, streaming=options.streaming)
+    resolver = partial(resolve, hosts=hosts, overwrite=options.overwrite, streaming=options.streaming)
+    job, resolved = fit_to_batch(job, dataset, resolver)
     setup, places = resolved.setup, resolved.places
     rollout = open_rollout(job, resolved.source, setup) if resolved.source else None
     if rollout is None:
@@ -52,7 +56,7 @@ def preflight(job: Job, options: RunOptions, hosts: Sequence[RankHost]) -> Prefl
     backend = f"backend {setup.engine.backend}, as {resolved.backend_reason}"
     note = f"{counted(len(places), 'replica')} on {hardware}; {backend}"
     notes = (note, *resolved.placement.notes, *job_warnings(job, dataset, setup))
-    return Preflight(dataset, resolved, rollout, fingerprint, notes)
+    return Preflight(job, dataset, resolved, rollout, fingerprint, notes)
 
 
 def open_input(job: Job, *, overwrite: bool = False) -> Dataset:

@@ -54,7 +54,7 @@ def resolve(
     """
     began_with = None if overwrite else recorded_backend(OutputFolder(job.output.path))
     source = read_source(job.rollout) if job.rollout else None
-    sampling = Usage.of(source).sampling(job.sampling) if source else job.sampling
+    sampling = Usage.of(source).sampling(job.sampling) if source else job.engine_sampling
     resolved = resolve_engine(
         job.engine, sampling, hosts, job.replicas, streaming=streaming, weights=weights, began_with=began_with
     )

@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, time
 from functools import partial as bind
 from os import PathLike
@@ -17,8 +17,11 @@ import pyarrow.parquet as pq
 
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.columns import python_rows
+from tokenmill.inputs.layout import TRANSCRIPT_COLUMNS
+from tokenmill.rows.transcripts import has_transcripts
 from tokenmill.store.destination import Destination
 from tokenmill.store.folder import OutputFolder
+from tokenmill.store.openai_batch import batch_lines
 from tokenmill.store.part import PARQUET_OPTIONS
 from tokenmill.store.results import Results, record_columns
 
@@ -30,20 +33,18 @@ def export_results(
     out: str | PathLike[str],
     file: str | PathLike[str],
     *,
+    style: str | None = None,
     pad_id: int = -1,
     partial: bool = False,
     dropped: bool = False,
     overwrite: bool = False,
 ) -> Results:
-    """Write `file`, a path or a URL, in the format that its name ends in. It appears whole or not at all."""
+    """Write `file`, a path or a URL, in the format that its name ends in. It appears whole or not at all.
+
+    `style` is `openai-batch` for a batch's output file, or `sft` for the whole chats and nothing else.
+    """
     folder, target = OutputFolder(Path(out)), Destination(file)
-    writers: dict[str, Callable[[Results, BinaryIO], None]] = {
-        ".parquet": _write_parquet,
-        ".jsonl": _write_jsonl,
-        ".csv": _write_csv,
-        ".npy": bind(_write_npy, pad_id=pad_id),
-    }
-    suffix = target.suffix
+    writers, suffix = _writers(style, pad_id), target.suffix
     if suffix not in writers:
         raise InvalidJob(f"cannot export to {target.shown}: the name must end in one of {', '.join(writers)}")
     if target.local and target.local.resolve().is_relative_to(folder.data.resolve()):
@@ -62,25 +63,49 @@ def export_results(
     return results
 
 
-def _write_parquet(results: Results, sink: BinaryIO) -> None:
-    with pq.ParquetWriter(sink, results.schema, **PARQUET_OPTIONS) as writer:
+def _writers(style: str | None, pad_id: int) -> dict[str, Callable[[Results, BinaryIO], None]]:
+    """By suffix."""
+    if style is None:
+        npy = bind(_write_npy, pad_id=pad_id)
+        return {".parquet": _write_parquet, ".jsonl": _write_jsonl, ".csv": _write_csv, ".npy": npy}
+    if style == "sft":
+        return {".parquet": bind(_write_parquet, pick=_whole_chats), ".jsonl": bind(_write_jsonl, pick=_whole_chats)}
+    if style == "openai-batch":
+        return {".jsonl": lambda results, sink: _write_lines(batch_lines(results), sink)}
+    raise InvalidJob(f"cannot export as {style}: the styles are openai-batch and sft")
+
+
+def _whole_chats(table: pa.Table) -> pa.Table:
+    if "messages" not in table.column_names or not (has_transcripts(table.schema) or record_columns(table.schema)):
+        raise InvalidJob("these results have no messages that end with the answer: run with output.messages: true")
+    is_whole = pc.and_(pc.equal(table["finish_reason"], "stop"), table["messages"].is_valid())
+    return table.select([name for name in TRANSCRIPT_COLUMNS if name in table.column_names]).filter(is_whole)
+
+
+def _write_parquet(results: Results, sink: BinaryIO, pick: Callable[[pa.Table], pa.Table] = pa.table) -> None:
+    schema = pick(pa.Table.from_batches([], results.schema)).schema
+    with pq.ParquetWriter(sink, schema, **PARQUET_OPTIONS) as writer:
         for table in results.tables():
-            writer.write_table(table)
+            writer.write_table(pick(table))
 
 
-def _write_jsonl(results: Results, sink: BinaryIO) -> None:
-    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json).encode
+def _write_jsonl(results: Results, sink: BinaryIO, pick: Callable[[pa.Table], pa.Table] = pa.table) -> None:
     for batch in results.batches():
         try:
-            lines = python_rows(batch, keep_nulls=True)
+            lines = python_rows(pick(pa.table(batch)), keep_nulls=True)
         except (ValueError, OverflowError) as error:
             raise InvalidJob(f"a carried column has a value with no JSON form ({error}). Export to .parquet") from None
-        for line in lines:
-            try:
-                text = encode(line)
-            except ValueError:
-                text = encode(_finite(line))
-            sink.write(f"{text}\n".encode(errors="backslashreplace"))  # half of a surrogate pair, as JSON spells it
+        _write_lines(lines, sink)
+
+
+def _write_lines(lines: Iterable[dict[str, Any]], sink: BinaryIO) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json).encode
+    for line in lines:
+        try:
+            text = encode(line)
+        except ValueError:
+            text = encode(_finite(line))
+        sink.write(f"{text}\n".encode(errors="backslashreplace"))  # half of a surrogate pair, as JSON spells it
 
 
 def _as_json(value: Any) -> str:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.inputs.columns import python_rows
 from tokenmill.inputs.layout import RESULT_COLUMNS
+from tokenmill.rows.transcripts import has_transcripts
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
 from tokenmill.store.ordering import in_input_order
@@ -44,6 +45,8 @@ class Result:
     prompt_logprobs: list[float | None] | None = None
     prompt_top_ids: list[list[int] | None] | None = None
     prompt_top_logprobs: list[list[float] | None] | None = None
+    messages: list[dict[str, Any]] | None = None
+    """With `output.messages`: the chat, ending with this answer."""
     source: dict[str, Any] = field(default_factory=dict)
     """The columns carried over from the input."""
     record: dict[str, Any] | None = None
@@ -102,7 +105,7 @@ class Results:
     def __iter__(self) -> Iterator[Result]:
         returned = record_columns(self.schema)
         own = RESULT_COLUMNS.intersection(self.schema.names).difference(returned)
-        own |= {"num_calls"} if returned else set()
+        own |= {"num_calls"} if returned else {"messages"} if has_transcripts(self.schema) else set()
         for batch in self.batches():
             for line in python_rows(batch, keep_nulls=True):
                 record = {name: line.pop(name) for name in returned}

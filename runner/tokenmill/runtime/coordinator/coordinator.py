@@ -61,6 +61,7 @@ class Coordinator:
                 checked = event_loop.run(
                     "reading the input or the model", partial(preflight, self._job, self._options, self._hosts)
                 )
+                self._job = checked.job
                 attempt = event_loop.run(_READING_OUTPUT, partial(self._begin, checked, claim))
                 event_loop.watch(attempt)
                 self._start_replicas(attempt, checked)

@@ -140,6 +140,8 @@ def _write_sample(dataset: Dataset, count: int, folder: Path) -> None:
 def _sample_settings(dataset: Dataset, folder: Path) -> dict[str, Any]:
     """Say outright what was evident from the whole input, as the sample has only the columns in use."""
     layout = dataset.layout
+    if layout.kind == "openai":
+        return {"input.path": folder, "input.format": None}
     input_name = dict(zip(layout.schema.names, layout.input_names, strict=True))
     return {
         "input.path": folder,

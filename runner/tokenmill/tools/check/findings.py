@@ -19,6 +19,7 @@ from tokenmill.rollout.rollout import Rollout, open_rollout
 from tokenmill.rows.finish import result_schema
 from tokenmill.rows.prepare import Preparer
 from tokenmill.rows.warnings import job_warnings
+from tokenmill.runtime.openai_batch import fit_to_batch
 from tokenmill.runtime.preflight import fingerprint_of, open_input
 from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.changes import check_output, check_output_path
@@ -67,7 +68,7 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         hosts = partial(allocated_hosts, job)
     else:  # a job that insists on GPUs may be meant for another machine
         hosts = partial(local_hosts, RankHost.here("cpu" if job.engine.device == "cpu" else "auto"), job.replicas)
-    resolved = resolve(job, hosts, weights=os.path.isdir(job.engine.model))
+    job, resolved = fit_to_batch(job, dataset, partial(resolve, hosts=hosts, weights=os.path.isdir(job.engine.model)))
     setup = resolved.setup
     rollout = open_rollout(job, resolved.source, setup) if resolved.source else None
     findings: JobFindings = {

@@ -16,6 +16,7 @@ _KINDS = {
     "chat": "chat messages in",
     "json": "JSON in",
     "template": "a template over",
+    "openai": "the requests of an OpenAI batch in",
 }
 _PADDING_REMEDY = "Add an attention_mask column or set input.pad_id, or the model will read it."
 _SIGNS = {
