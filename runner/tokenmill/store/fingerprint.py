@@ -76,6 +76,8 @@ def job_fingerprint(
         **_column_roles(dataset.layout),
         **{f"the digest of {name}": digest for name, digest in (code or {}).items()},
     }
+    if dataset.layout.kind == "openai":
+        del settings["sampling.columns"]  # they are those that its lines have, and further lines may have others
     return Fingerprint(
         settings=settings,
         bounds=Bounds.of(job.model_dump(mode="json"), limits.max_prompt_tokens, limits.max_sequence_tokens),
