@@ -1,6 +1,7 @@
 """Whole rollout jobs, on an executor that answers at once."""
 
 import json
+import re
 import textwrap
 
 import pyarrow as pa
@@ -123,3 +124,12 @@ def test_a_job_runs_its_own_modules_and_is_known_by_them(tmp_path):
 def test_a_function_that_always_fails_stops_the_job(tmp_path):
     job = write_job(tmp_path, 5000, rollout="support.rollouts:misbehave")
     assert "first 1,000 rows" in (printed := tokenmill("run", job, status=1)) and "KeyError: 'act'" in printed
+
+
+def test_one_engine_generates_and_scores(tmp_path, tiny_model):
+    engine = {"model": tiny_model, "backend": "builtin", "device": "cpu"}
+    tokenmill("run", write_job(tmp_path, 4, rollout="support.rollouts:score_own_answer", engine=engine), timeout=300)
+    for record in (result.record for result in read_results(tmp_path / "out")):
+        assert record["scored"] == pytest.approx(record["generated"], abs=1e-4) and record["other"] < 0
+        question, reply = record["messages"]
+        assert question["content"] == "bada" and re.fullmatch("(ki|lo){3}", reply["content"])

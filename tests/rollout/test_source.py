@@ -85,6 +85,7 @@ def test_what_is_no_rollout_is_refused(source_of, code, message):
     ("body", "columns", "scores"),
     [
         ("await m.generate(row['choices'], top_k=2); sorted(row, seed=1); rewards.score(row)", {"top_k"}, False),
+        ("await a(m)\nasync def a(m): m.generate(n=2)\nasync def b(m): m.score(stop='')", {"n"}, False),
         ("await m.generate(row, **{'n': 2}, **dict(top_p=1))", {"n", "top_p"}, False),
         ("await partial(m.generate, temperature=1)(row); await m.score(row, 'a')", {"temperature"}, True),
     ],

@@ -1,4 +1,4 @@
-"""Rollouts for jobs on `Echo`. They take token ids, so the model needs no tokenizer."""
+"""Rollouts for tests and benchmarks. Most take token ids, so that the model needs no tokenizer."""
 
 import asyncio
 import ctypes
@@ -100,6 +100,19 @@ class Chat(TypedDict):
 
 
 async def chat(row, llm) -> Chat:
-    messages = [{"role": "user", "content": row["question"]}]
-    [result] = await llm.generate(messages)
-    return {"messages": [*messages, result.message]}
+    [result] = await llm.generate([{"role": "user", "content": row["question"]}])
+    return {"messages": result.messages}
+
+
+class Scores(TypedDict):
+    generated: list[float]
+    scored: list[float]
+    other: float
+    messages: list[dict]
+
+
+async def score_own_answer(row, llm) -> Scores:
+    [made] = await llm.generate(row["input_ids"], temperature=1)
+    own, other = await llm.score(row["input_ids"], [made.output_ids, [5, 6]])
+    [reply] = await llm.generate([{"role": "user", "content": "bada"}], regex="(ki|lo){3}")
+    return Scores(generated=made.logprobs, scored=own.logprobs, other=other.cumulative_logprob, messages=reply.messages)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from tokenmill.inputs.arrays import Ragged
 from tokenmill.rollout.admission import Admission
@@ -176,4 +176,6 @@ def _as_dicts(results: pa.Table) -> list[dict[str, Any]]:
     lines: list[dict[str, Any]] = results.drop_columns("output_ids").to_pylist()
     for index, line in enumerate(lines):
         line["output_ids"] = ids[index].tolist()
+        if chat := line.get("messages"):  # the worker has all but the reply, and to keep each turn's copy would add up
+            line["messages"] = from_json(chat)[-1:]
     return lines

@@ -24,7 +24,7 @@ class Usage:
 
     @classmethod
     def of(cls, source: Source) -> "Usage":
-        nodes, names = list(source.nodes()), _names_of_model(source)
+        nodes, names = _nodes_in_use(source), _names_of_model(source)
         methods = {node for _, node in nodes if isinstance(node, ast.Attribute) and node.attr in _METHODS}
         of_model = {method for method in methods if ast.unparse(method.value).rpartition(".")[2] in names}
         calls = [(path, node) for path, node in nodes if isinstance(node, ast.Call) and node.func in methods]
@@ -43,7 +43,20 @@ class Usage:
     def sampling(self, of_job: Sampling) -> Sampling:
         """What the engine is loaded with."""
         columns = {name: name for name in SAMPLING_OPTIONS if name in self.possible}
-        return of_job.model_copy(update={"columns": columns, "logprobs": of_job.logprobs or self.scores})
+        return (of_job.for_scoring() if self.scores else of_job).model_copy(update={"columns": columns})
+
+
+def _nodes_in_use(source: Source) -> list[tuple[str, ast.AST]]:
+    """Without the async functions that nothing names, such as the other rollouts in the same file."""
+    nodes = list(source.nodes())
+    named = {source.function, *(getattr(node, key, None) for _, node in nodes for key in ("id", "attr", "value"))}
+    named |= {node.name for _, node in nodes if isinstance(node, ast.alias)}
+    tops = [top for _, node in nodes if isinstance(node, ast.Module) for top in node.body]
+    unused = [
+        top for top in tops if isinstance(top, ast.AsyncFunctionDef) and not (top.name in named or top.decorator_list)
+    ]
+    skipped = {node for top in unused for node in ast.walk(top)}
+    return [(path, node) for path, node in nodes if node not in skipped]
 
 
 def _names_of_model(source: Source) -> set[str]:

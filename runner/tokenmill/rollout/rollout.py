@@ -1,7 +1,7 @@
 """A job's function, checked and ready to run. Its calls become the rows of a plain job, and are handled as such."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -11,8 +11,9 @@ from tokenmill.executors.protocol import Setup
 from tokenmill.inputs.columns import json_field
 from tokenmill.inputs.layout import Layout, lay_out
 from tokenmill.job.diagnostics import did_you_mean
+from tokenmill.job.io import ResultSettings
 from tokenmill.job.sampling import JOB_WIDE_OPTIONS
-from tokenmill.job.spec import Job
+from tokenmill.job.spec import Job, RowSettings
 from tokenmill.rollout.client import import_function
 from tokenmill.rollout.messages import WorkerSetup
 from tokenmill.rollout.options import SAMPLING_OPTIONS, Usage
@@ -24,14 +25,14 @@ from tokenmill.rows.prepare import check_model_fits
 class Rollout:
     worker_setup: WorkerSetup
     record_schema: pa.Schema
-    call_job: Job
+    call_job: RowSettings
     call_layout: Layout
     """Of an input with a column of JSON for the prompt, and for each option that a call may have."""
     defaults: dict[str, str]
     """The job's own value of each chat option among them."""
 
     def as_rows(self, numbers: list[int], calls: list[dict[str, str]]) -> pa.Table:
-        names = ["prompt" if name == self.call_layout.prompt_column else name for name in self.call_layout.input_names]
+        names = ["prompt", *self.call_layout.input_names[1:]]
         columns = [
             pa.array([cells.get(name, self.defaults.get(name)) for cells in calls], pa.string()) for name in names
         ]
@@ -41,22 +42,25 @@ class Rollout:
 def open_rollout(job: Job, source: Source, setup: Setup) -> Rollout:
     """Raises `InvalidJob` for a function that cannot run. `setup` has the sampling of `Usage.sampling`."""
     usage, tokenizer = Usage.of(source), load_tokenizer(setup.model) if setup.model.tokenizer_folder else None
-    variables = tokenizer.chat_template.variables if tokenizer and tokenizer.chat_template else set()
+    template = tokenizer.chat_template if tokenizer else None
+    variables = set(template.variables if template else ())
     _refuse_unknown_options(usage, variables)
     chat = sorted(usage.possible & variables - {*SAMPLING_OPTIONS, "prompt", "answer"})
-    options = [*setup.sampling.columns, *chat]
+    options = [*setup.sampling.columns, *chat, *["answer"] * usage.scores]
 
-    prompt = "prompt" if tokenizer else "input_ids"
-    chat_options = job.input.chat_options | {name: {"column": name} for name in chat}
-    call_job = job.model_copy(
-        update={
-            "rollout": None,
-            "input": job.input.model_copy(update={"column": prompt, "chat_options": chat_options}),
-            "output": job.output.model_copy(update={"columns": (), "text": tokenizer is not None}),
-            "sampling": setup.sampling,
-        }
+    prompts = {
+        "column": "prompt" if tokenizer else "input_ids",
+        "answer": "answer" if usage.scores else None,
+        "chat_options": job.input.chat_options | {name: {"column": name} for name in chat},
+    }
+    call_job = RowSettings.model_construct(
+        input=job.input.model_copy(update=prompts),
+        output=ResultSettings(columns=(), text=tokenizer is not None, messages=template is not None),
+        engine=job.engine,
+        sampling=setup.sampling.model_copy(update={"prompt_logprobs": job.sampling.prompt_logprobs}),
     )
-    layout = lay_out(pa.schema(map(json_field, [prompt, *options])), set(), call_job)
+    layout = lay_out(pa.schema(map(json_field, [str(prompts["column"]), *options])), set(), call_job)
+    layout = replace(layout, transcript=layout.transcript[:1], may_generate=True)  # of a transcript, only `messages`
     check_model_fits(call_job, layout, setup.model)
     worker_setup = WorkerSetup(
         source=source, options=options, timeout_seconds=job.rollout_timeout_seconds, max_calls=job.rollout_max_calls

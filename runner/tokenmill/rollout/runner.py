@@ -17,6 +17,8 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 from pydantic_core import from_json
 
+from tokenmill.checkpoint.messages import standard_messages
+from tokenmill.checkpoint.responses import with_reply
 from tokenmill.errors import ErrorCode
 from tokenmill.inputs.columns import python_rows
 from tokenmill.rollout.messages import ModelCall, RowEnding, WorkerSetup
@@ -184,10 +186,13 @@ class Runner:
         future = row.calls[ticket] = self._loop.create_future()
         self._callers[ticket] = row
         self._post(ModelCall(ticket, row.number, place, cells))
-        results = [Result(row=row.number, **line) for line in from_json(await future)]
-        if results[0].error_code:
-            raise CallFailed(results[0].error_code, results[0].error or "")
-        return results
+        lines = from_json(await future)
+        if lines[0]["error_code"]:
+            raise CallFailed(lines[0]["error_code"], lines[0]["error"] or "")
+        for line in lines:
+            if line.get("messages"):
+                line["messages"] = with_reply(standard_messages(from_json(cells["prompt"])), *line["messages"])
+        return [Result(row=row.number, **line) for line in lines]
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
         task: asyncio.Task[Any] = asyncio.Task(coroutine, loop=loop, **options)
