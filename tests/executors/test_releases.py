@@ -109,6 +109,8 @@ def test_every_example_job_runs_beside_the_releases_own_pins(open_mpi, small_mod
         return subprocess.check_output(command, env=os.environ | {"PYTHONPATH": ""})
 
     for path in JOBS:
+        if path.stem == "native-tools":  # it needs a chat template that takes tools
+            continue
         settings = [f"output.path={tmp_path / path.stem}", "input.limit=2"]
         settings += [f"engine.model={small_model}"] * (path.stem != "labels")
         settings += ["sampling.max_tokens=12"] * (load_job(path).sampling.max_tokens > 12)

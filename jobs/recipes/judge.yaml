@@ -1,0 +1,10 @@
+# Generate, judge and filter: three drafts for each topic, each graded by the model. The good ones are kept.
+rollout: judge.py:explain
+input:
+  path: ../inputs/topics.csv
+output:
+  path: ../../out/judge
+engine:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+sampling:
+  max_tokens: 160
