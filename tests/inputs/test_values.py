@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support.data import make_job, run_table, texts_of, write_lines, write_parquet
+from support.data import make_job, prompts_of, run_table, texts_of, write_lines, write_parquet
 from support.jobs import tokenmill, write_job
 from tokenmill import read_results
 from tokenmill.errors import InvalidJob
@@ -128,6 +128,13 @@ def test_parquet_maps_are_records_and_a_member_may_be_null_in_every_row(tmp_path
     path = write_parquet(tmp_path / "a.parquet", {"messages": pa.array([chat], pa.large_list(message)), "sizes": sizes})
     assert run_table(make_job(path, tiny_model))["messages"].to_pylist() == [chat]
     assert texts_of(path, tiny_model, input={"template": "{{ sizes }} {{ sizes.b }}"}) == ['<s>{"b": 1, "a": null} 1']
+
+
+@pytest.mark.parametrize("other", [{}, {"note": "makes the records differ"}])
+def test_a_mask_is_found_beside_nested_ids(tmp_path, tiny_model, other):
+    inputs = [{"input_ids": [0, 5], "attention_mask": [0, 1]}, {"input_ids": [6, 0], "attention_mask": [1, 0], **other}]
+    path = write_lines(tmp_path / "a.jsonl", [{"inputs": each} for each in inputs])
+    assert prompts_of(path, tiny_model, input={"column": "inputs.input_ids"}) == [[5], [6]]
 
 
 def test_json_beside_parquet_keeps_the_values_of_both(tmp_path):

@@ -229,6 +229,13 @@ def test_any_chat_option_can_come_from_a_column(tmp_path, models):
         run_table(make_job(tmp_path / "a.csv", models["json"], input=settings))
 
 
+def test_chats_of_any_shape_are_refused_for_a_model_without_a_template(render, tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("chat_template.*"))
+    for chat in ([USER], [USER, calling({}), RESULT]):
+        with pytest.raises(InvalidJob, match="has no chat template"):
+            render(model, chat)
+
+
 def test_a_model_may_have_another_template_for_tools(render, tmp_path, tiny_model):
     import transformers
 

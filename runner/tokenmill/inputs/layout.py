@@ -129,6 +129,7 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
         kind = found
 
     mask = _mask_of(next(iter(prompt)), kind, schema) if kind in ("ids", "json") else None
+    mask = mask and require(mask, "input.column")
     is_padded = mask is not None or job.input.pad_id is not None
     is_text = kind != "ids" and not (kind == "json" and (is_padded or _last_key(next(iter(prompt))) in _ID_NAMES))
     if is_text and is_padded:
@@ -255,13 +256,12 @@ def _stands_alone(candidate: pa.Field, fields: list[pa.Field]) -> bool:
 
 def _mask_of(prompt: str, prompt_kind: PromptKind, schema: pa.Schema) -> str | None:
     """`attention_mask` belongs to `input_ids` where there is one, as `chosen_attention_mask` to `chosen_input_ids`."""
-    if prompt.endswith("input_ids") and prompt.replace("input_ids", MASK) in schema.names:
-        name = prompt.replace("input_ids", MASK)
-    elif MASK in schema.names and "input_ids" not in schema.names and prompt != "output_ids":
-        name = MASK
-    else:
+    field = find_field(schema, prompt.replace("input_ids", MASK)) if prompt.endswith("input_ids") else None
+    if field is None and "input_ids" not in schema.names and prompt != "output_ids":
+        field = find_field(schema, MASK)
+    if field is None:
         return None
-    kind = schema.field(name).type
+    name, kind = str(field.name), field.type
     if pa.types.is_null(kind):
         return None
     if prompt_kind == "ids" and not (pa.types.is_list(kind) and pa.types.is_primitive(kind.value_type)):

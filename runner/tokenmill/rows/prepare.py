@@ -49,7 +49,8 @@ def check_model_fits(job: RowSettings, layout: Layout, model: ModelFiles) -> Non
         )
     if job.input.chat_options and tokenizer.chat_template:
         tokenizer.chat_template.check_options(job.input.chat_options)
-    if (layout.kind == "chat" or isinstance(job.input.template, tuple)) and tokenizer.chat_template is None:
+    is_chat = layout.kind == "chat" or (layout.is_prompt_a_list and layout.is_text)
+    if (is_chat or isinstance(job.input.template, tuple)) and tokenizer.chat_template is None:
         raise InvalidJob(
             f"the prompts are chat messages, but {job.engine.tokenizer or job.engine.model} has no chat template. "
             "Use an instruction-tuned model, or make plain text of the messages with input.template"

@@ -28,9 +28,9 @@ def job_warnings(job: Job, dataset: Dataset, setup: Setup) -> Iterator[str]:
             f"Decoding is greedy, but the model's generation_config.json asks for sampling: {json.dumps(asked)}. "
             "Set sampling.from_model: true to take that, or sampling.temperature: 0 to stay greedy."
         )
-    if layout.kind == "openai":
+    if layout.kind in ("openai", "rollout") or not layout.is_text:
         return
-    if job.rollout or not layout.is_text or not (template := (tokenizer := load_tokenizer(model)).chat_template):
+    if not (template := (tokenizer := load_tokenizer(model)).chat_template):
         return
     head = pa.table(next(dataset.batches()).slice(0, _ROWS_LOOKED_AT))
     if generates and (texts := _plain_texts(job, layout, head)) and not _is_rendered("".join(texts), tokenizer):

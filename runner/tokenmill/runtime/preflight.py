@@ -41,6 +41,7 @@ class Preflight:
     fingerprint: Fingerprint
     notes: tuple[str, ...]
     """What to tell the user if there is work to do."""
+    warnings: tuple[str, ...]
 
 
 def preflight(job: Job, options: RunOptions, hosts: Sequence[RankHost]) -> Preflight:
@@ -55,8 +56,8 @@ def preflight(job: Job, options: RunOptions, hosts: Sequence[RankHost]) -> Prefl
     hardware = f"{counted(places[0].num_gpus, 'GPU')} each" if places[0].num_gpus else "the CPU"
     backend = f"backend {setup.engine.backend}, as {resolved.backend_reason}"
     note = f"{counted(len(places), 'replica')} on {hardware}; {backend}"
-    notes = (note, *resolved.placement.notes, *job_warnings(job, dataset, setup))
-    return Preflight(job, dataset, resolved, rollout, fingerprint, notes)
+    notes, warnings = (note, *resolved.placement.notes), tuple(job_warnings(job, dataset, setup))
+    return Preflight(job, dataset, resolved, rollout, fingerprint, notes, warnings)
 
 
 def open_input(job: Job, *, overwrite: bool = False) -> Dataset:

@@ -52,6 +52,8 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
         job = _with_input_from_the_cache(job)
         checked = preflight(job, RunOptions(overwrite=overwrite), resolved.hosts)
         check_output(job, checked.fingerprint, checked.dataset.num_rows, overwrite=overwrite)
+        for warning in checked.warnings:
+            log.warning("%s", warning)
     else:
         if source:
             open_rollout(job, source, resolved.setup)

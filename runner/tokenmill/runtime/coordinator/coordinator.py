@@ -100,6 +100,8 @@ class Coordinator:
             log.info("resuming, with %s of %s done", f"{done:,}", counted(num_rows, "row"))
         for note in checked.notes:
             log.info("%s", note)
+        for warning in checked.warnings:
+            log.warning("%s", warning)
         resolved = checked.resolved
         shared = (self._job, resolved.setup, resolved.blueprint, checked.dataset.layout, checked.rollout)
         for rank, place in enumerate(resolved.placement.places):
