@@ -20,6 +20,12 @@ ENGINES = {
     "1b-bf16": {"model": str(MODELS / "1b")},
     "8b-bf16": {"model": str(MODELS / "8b")},
     "8b-fp8": {"model": str(MODELS / "8b"), "quantization": "fp8", "kv_dtype": "fp8"},
+    "qwen3-30b-bf16": {"model": str(MODELS / "qwen3-30b-a3b")},
+    "qwen3-30b-fp8": {"model": str(MODELS / "qwen3-30b-a3b-fp8"), "kv_dtype": "fp8"},
+    "gpt-oss-20b": {"model": str(MODELS / "gpt-oss-20b")},
+    "qwen3.5-35b-fp8": {"model": str(MODELS / "qwen3.5-35b-a3b-fp8")},
+    "gemma-4-31b-fp8": {"model": str(MODELS / "gemma-4-31b"), "quantization": "fp8"},
+    "glm-4.7-flash-fp8": {"model": str(MODELS / "glm-4.7-flash-fp8")},
 }
 FIGURES = ("rows", "error_rows", "output_tokens", "output_tokens_per_second", "startup_seconds", "wall_seconds")
 

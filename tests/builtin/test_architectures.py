@@ -1,4 +1,4 @@
-"""Models outside the Llama family run on transformers' code, and answer as they do there."""
+"""Every type of model answers as it does in transformers."""
 
 import json
 import os
@@ -7,40 +7,25 @@ import shutil
 import numpy as np
 import pytest
 
-from support.builtin import answers, assert_greedy_matches, complete, random_prompts, reference_logprobs
-from support.models import save_tiny_model
+from support.builtin import (
+    answers,
+    assert_greedy_matches,
+    complete,
+    random_prompts,
+    reference_generate,
+    reference_logprobs,
+)
+from support.families import save_model
+from support.models import save_random
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.builtin.models import architectures
+from tokenmill.executors.builtin.models import architectures, families
 
 DISTILGPT2 = "distilbert/distilgpt2"
-# Each is given to the types whose configs have it.
-SETTINGS = {
-    "sliding_window": 20,
-    "use_sliding_window": True,
-    "layer_types": ["sliding_attention", "full_attention"],
-    "attn_logit_softcapping": 1.5,
-    "final_logit_softcapping": 4.0,
-    "query_pre_attn_scalar": 9,
-    "scale_attn_by_inverse_layer_idx": True,
-    "logits_scaling": 2.0,
-    "num_experts": 4,
-    "num_local_experts": 4,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-}
-MAIN_TYPES = ("gpt2", "gemma2", "gemma3_text", "phi", "phi3", "mixtral", "qwen3_moe")
+YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+TEXT_TYPES = sorted({*architectures.DECODER_TYPES, *architectures.OTHER_TYPES} - {*families.MULTIMODAL})
+# One for each kind of cache, of feed-forward and of code.
+MAIN_TYPES = ("gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3", "olmo3")
 PROMPTS = random_prompts(2, longest=60) + random_prompts(26, longest=8, prefix=96)
-
-
-def save_model(folder, model_type, **settings):
-    import transformers
-
-    known = transformers.AutoConfig.for_model(model_type).to_dict()
-    fitting = {name: value for name, value in SETTINGS.items() if name in known}
-    if "sliding_window" not in known or model_type in architectures.LLAMA_FAMILY:
-        fitting.pop("layer_types", None)
-    return save_tiny_model(folder, model_type, with_tokenizer=False, **fitting | settings)
 
 
 def edit_config(model, **changes):
@@ -58,18 +43,38 @@ def assert_matches(model, tolerance=1e-4, **engine):
         assert line["logprobs"] == pytest.approx(reference.max(1), abs=tolerance)
 
 
-@pytest.mark.parametrize("model_type", sorted(set(architectures.OTHER_TYPES) - {"gemma3"}))
+@pytest.mark.parametrize("model_type", TEXT_TYPES)
 def test_each_type(model_type, tmp_path):
     assert_matches(save_model(tmp_path, model_type))
 
 
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the GPU test covers it")
-def test_with_the_triton_kernels_interpreted(tmp_path, monkeypatch):
-    from tokenmill.executors.builtin.kernels import fused
+@pytest.mark.parametrize("model_type", ["gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3"])
+def test_samples_beams_and_preemption_on_each_kind_of_cache(model_type, tmp_path):
+    model, sampling = save_model(tmp_path, model_type), {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
+    # Short answers teach the scheduler to hope, so that the long ones are preempted.
+    short = [{"stop_ids": list(range(384))}] * 40
+    prompts, options = [[5]] * 40 + PROMPTS[2:6], short + [{"n": 4, "temperature": 1.0}] * 4
+    lines, counters = complete(
+        model, prompts, sampling, options, kv_tokens=400 + 900 * ("qwen" in model_type), max_batch_tokens=64
+    )
+    assert counters["preemptions"] > 0
+    assert [line["num_reused_tokens"] for line in lines[40::4]] == [0, 96, 96, 96]
+    assert len({tuple(answer) for answer in answers(lines[40:])}) == 16
+    for line in lines[40:]:
+        prompt, answer = prompts[line["row"]], line["output_ids"]
+        reference = reference_logprobs(model, prompt + answer)[len(prompt) - 1 : -1]
+        assert line["logprobs"] == pytest.approx(reference[range(40), answer], abs=3e-4)
 
-    for module in ("models.adapted", "device.worker"):
-        monkeypatch.setattr(f"tokenmill.executors.builtin.{module}.kernels_for", lambda device: fused)
-    model, prompt = save_model(tmp_path, "gemma2"), PROMPTS[2][:30]
+    beams, _ = complete(model, PROMPTS[:1], {"max_tokens": 24, "beam_width": 3, "n": 3, "min_tokens": 24})
+    settings = {"max_new_tokens": 24, "min_new_tokens": 24, "num_beams": 3, "num_return_sequences": 3}
+    assert answers(beams) == reference_generate(model, PROMPTS[0], **settings).sequences[:, -24:].tolist()
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the GPU test covers it")
+@pytest.mark.parametrize("model_type", ["gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3"])
+def test_with_the_triton_kernels_interpreted(model_type, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.executors.builtin.kernels.uses_triton", lambda tensor: True)
+    model, prompt = save_model(tmp_path, model_type), PROMPTS[2][:5]
     (line,), _ = complete(model, [prompt], {"max_tokens": 2, "logprobs": True})
     reference = reference_logprobs(model, prompt + line["output_ids"])[len(prompt) - 1 : -1]
     assert line["logprobs"] == pytest.approx(reference.max(1), abs=1e-4)
@@ -85,13 +90,30 @@ def test_on_the_gpu(model_type, tmp_path):
     assert np.median(np.abs(line["prompt_logprobs"][1:] - reference)) < 0.1
 
 
-def test_the_text_of_a_gemma3_that_also_takes_images(tmp_path):
+@pytest.mark.parametrize("model_type", families.MULTIMODAL)
+def test_the_text_of_a_model_that_also_takes_images(model_type, tmp_path):
     import transformers
 
-    text = transformers.AutoConfig.from_pretrained(save_model(tmp_path / "text", "gemma3_text")).to_dict()
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    images = {"vision_config": {**vision, "image_size": 32}, "mm_tokens_per_image": 4}
-    assert_matches(save_tiny_model(tmp_path / "both", "gemma3", with_tokenizer=False, text_config=text, **images))
+    alone = save_model(tmp_path / "text", f"{model_type}_text", final_logit_softcapping=None)
+    text = json.loads((alone / "config.json").read_text())
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    vision |= {
+        "depth": 1,
+        "num_heads": 2,
+        "out_hidden_size": 64,
+        "position_embedding_size": 4,
+        "num_key_value_heads": 2,
+    }
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    assert_matches(save_random(tmp_path / "both", transformers.AutoModelForImageTextToText, config))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +121,13 @@ def test_the_text_of_a_gemma3_that_also_takes_images(tmp_path):
     [
         ("llama", {"hidden_act": "gelu"}),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}}),
-        ("mistral", {"hidden_act": "gelu"}),
+        ("mistral", {"hidden_act": "relu"}),
+        ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
+        ("deepseek_v2", {"q_lora_rank": None, "attention_bias": True, "topk_method": "group_limited_greedy"}),
+        ("deepseek_v3", {"rope_interleave": False, "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7}}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("phi3", {"partial_rotary_factor": 0.75}),
+        ("glm4_moe", {"use_qk_norm": True, "attention_bias": True}),
         (
             "phi3",
             {
@@ -108,7 +136,6 @@ def test_the_text_of_a_gemma3_that_also_takes_images(tmp_path):
             },
         ),
     ],
-    ids=["llama-gelu", "dynamic-rope", "mistral-gelu", "longrope"],
 )
 def test_variants(model_type, settings, tmp_path):
     assert_matches(save_model(tmp_path, model_type, **settings))
@@ -123,7 +150,7 @@ def test_distilgpt2_on_real_prompts():
     assert_greedy_matches(DISTILGPT2, prompts, answers(lines), max_new_tokens=12)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("model_type", ["llama", *MAIN_TYPES])
 def test_random_weights_need_only_the_config(model_type, tmp_path):
     (tmp_path / "bare").mkdir()
     shutil.copy(save_model(tmp_path / "whole", model_type) / "config.json", tmp_path / "bare")
@@ -133,7 +160,7 @@ def test_random_weights_need_only_the_config(model_type, tmp_path):
     assert first[0]["logprobs"] == second[0]["logprobs"]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize("model_type", ["llama", "cohere"])
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -157,7 +184,6 @@ def test_a_damaged_checkpoint_is_refused_with_the_cause(model_type, damage, caus
 
 def test_attention_that_needs_more_than_the_kernels_give_is_refused_at_load(tmp_path, monkeypatch):
     """As if a release of transformers had added sinks to a listed type."""
-    monkeypatch.setattr(architectures, "OTHER_TYPES", ("gpt_oss",))
-    monkeypatch.setattr(architectures, "_OBSTACLE_OF_TYPE", {})
+    monkeypatch.setattr(architectures, "FAMILIES", {})
     with pytest.raises(InvalidJob, match=r"GptOssAttention .* needs s_aux"):
         complete(save_model(tmp_path, "gpt_oss"), PROMPTS[:1], {})

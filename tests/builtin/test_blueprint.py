@@ -12,7 +12,7 @@ from support.builtin import make_setup
 from support.jobs import environment
 from tokenmill.errors import InvalidJob
 from tokenmill.executors import builtin
-from tokenmill.executors.builtin.models.architectures import LLAMA_FAMILY, OTHER_TYPES
+from tokenmill.executors.builtin.models.architectures import DECODER_TYPES, OTHER_TYPES
 
 LLAMA = {
     "model_type": "llama",
@@ -23,7 +23,7 @@ LLAMA = {
     "num_key_value_heads": 3,
     "eos_token_id": 2,
 }
-GEMMA = {"model_type": "gemma2", "architectures": None}
+OTHER = {"model_type": "cohere", "architectures": None}
 LONGROPE = {
     "model_type": "phi3",
     "original_max_position_embeddings": 1024,
@@ -45,14 +45,12 @@ def inspect(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "cause"),
     [
-        ("gpt_oss", "attention sinks"),
+        ("gemma4", "embeddings for each layer"),
         ("mamba", "recurrent"),
         ("jamba", "recurrent"),
-        ("qwen3_next", "linear.attention layers"),
         ("bloom", "ALiBi"),
         ("t5", "an encoder"),
         ("llama4", "chunked attention"),
-        ("deepseek_v3", "latent attention"),
         ("bert", "not a type that the builtin backend runs: .*gpt2"),
     ],
 )
@@ -60,7 +58,7 @@ def test_architectures_are_refused_by_name(tmp_path, model_type, cause):
     import transformers
 
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    with pytest.raises(InvalidJob, match=f"{model_type} .*{cause}.*trtllm"):
+    with pytest.raises(InvalidJob, match=f"{model_type} .*{cause}.*vllm"):
         builtin.inspect(make_setup(tmp_path, weights="random"))
 
 
@@ -69,7 +67,7 @@ def test_architectures_are_refused_by_name(tmp_path, model_type, cause):
     [
         ({"model_type": None}, {}, "no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "no head for tokens"),
-        ({**GEMMA, "use_bidirectional_attention": True}, {}, "looks ahead"),
+        ({**OTHER, "use_bidirectional_attention": True}, {}, "looks ahead"),
         ({"rope_scaling": {"type": "mrope"}}, {}, "RoPE of the kind mrope"),
         ({}, {"max_sequence_tokens": 4097}, "model's 4096 tokens"),
         (YARN, {"max_sequence_tokens": 16385}, "model's 16384 tokens"),
@@ -77,11 +75,14 @@ def test_architectures_are_refused_by_name(tmp_path, model_type, cause):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {"max_sequence_tokens": 8192}, "dynamic RoPE"),
         ({}, {"tensor_parallel": 4}, "12 heads and 3 KV heads.*one of 1, 3, 6, 12"),
         ({}, {"tensor_parallel": 9}, "one of 1, 3, 6, 12"),
-        (GEMMA, {"tensor_parallel": 3}, "engine.tensor_parallel.*gemma2"),
-        (GEMMA, {"quantization": "fp8"}, "engine.quantization.*gemma2"),
-        (GEMMA, {"kv_dtype": "fp8"}, "engine.kv_dtype.*gemma2"),
-        (GEMMA, {"cuda_graphs": True}, "engine.cuda_graphs.*gemma2"),
-        ({**GEMMA, "quantization_config": {"quant_method": "fp8"}}, {}, "is in FP8.*unquantised"),
+        ({"linear_num_key_heads": 3}, {"tensor_parallel": 6}, "3 heads of linear attention.*one of 1, 3$"),
+        ({}, {"tensor_parallel": 3, "expert_parallel": 3}, "experts .it has none"),
+        ({"num_experts": 6}, {"tensor_parallel": 3, "expert_parallel": 2}, "must divide both tensor_parallel"),
+        (OTHER, {"tensor_parallel": 3}, "engine.tensor_parallel.*cohere"),
+        (OTHER, {"quantization": "fp8"}, "engine.quantization.*cohere"),
+        (OTHER, {"kv_dtype": "fp8"}, "engine.kv_dtype.*cohere"),
+        (OTHER, {"cuda_graphs": True}, "engine.cuda_graphs.*cohere"),
+        ({**OTHER, "quantization_config": {"quant_method": "fp8"}}, {}, "is quantised.*unquantised"),
         (REMOTE, {"trust_remote_code": True}, "never runs a checkpoint's model code"),
         ({}, {"weights": "checkpoint"}, "no .safetensors weights"),
     ],
@@ -113,7 +114,7 @@ def test_decoding_that_cannot_be_honoured(inspect, sampling, cause):
     [
         ({}, {"max_sequence_tokens": 100}, 100),
         (REMOTE, {}, 4096),
-        (GEMMA, {"cuda_graphs": False}, 4096),
+        (OTHER, {"cuda_graphs": False}, 4096),
         (LONGROPE, {}, 1024),
         (YARN, {}, 4096),
         (YARN, {"max_sequence_tokens": 16384}, 16384),
@@ -134,7 +135,10 @@ def test_a_sharded_engine_runs_in_leader_mode(inspect):
     ("call", "unwanted"),
     [
         ("inspect(make_setup(sys.argv[1], {'regex': 'a+'}))", "torch|transformers"),
-        ("load(make_setup(sys.argv[1]))", r"llguidance|transformers\.models\..*\.modeling_llama|.*\.adapted"),
+        (
+            "load(make_setup(sys.argv[1]))",
+            r"llguidance|transformers\.models\..*\.modeling_llama|.*\.transformers_model",
+        ),
     ],
     ids=["inspect", "load"],
 )
@@ -151,4 +155,4 @@ print([name for name in sys.modules if re.fullmatch({unwanted!r}, name)])
 def test_the_manual_lists_the_types_that_run():
     page = (Path(__file__).parents[2] / "docs" / "builtin.md").read_text()
     (line,) = (line for line in page.splitlines() if line.startswith("| `model_type`"))
-    assert [tuple(re.findall(r"`(\w+)`", cell)) for cell in line.split("|")[2:4]] == [LLAMA_FAMILY, OTHER_TYPES]
+    assert [tuple(re.findall(r"`(\w+)`", cell)) for cell in line.split("|")[2:4]] == [DECODER_TYPES, OTHER_TYPES]

@@ -5,7 +5,7 @@ import pytest
 
 from support.builtin import drain, make_requests, make_setup, random_prompts
 from tokenmill.executors import builtin
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
 KINDS = [
     {},

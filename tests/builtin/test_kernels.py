@@ -1,6 +1,8 @@
 """Each Triton kernel against its torch counterpart: on the GPU where there is one, else in Triton's interpreter."""
 
 import dataclasses
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,12 +10,31 @@ import torch
 
 pytest.importorskip("triton")
 
-from tokenmill.executors.builtin.kernels import fused, plain
-from tokenmill.executors.builtin.kernels.operands import FP8, Batch, HeadNorms, LayerCache, Scoring, to_fp8
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
-from tokenmill.executors.builtin.scheduling.tiles import cut_runs, decoding_tiles, make_tiles
+from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.device.cache import Cache
+from tokenmill.executors.builtin.kernels import mxfp4
+from tokenmill.executors.builtin.kernels.operands import (
+    FP8,
+    PER_TOKEN,
+    PLAIN,
+    Batch,
+    Form,
+    HeadNorms,
+    Join,
+    KvCache,
+    Scaled,
+    Scoring,
+    to_fp8,
+)
+from tokenmill.executors.builtin.models.description import Activation, Routing
+from tokenmill.executors.builtin.models.linear import make_linear, make_matrices
+from tokenmill.executors.builtin.models.weights import Weight
+from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS, PAGE_TOKENS, StateNeed, Table, lay_out
+from tokenmill.executors.builtin.scheduling.tiles import TileSizes, cut_runs, decoding_tiles, make_tiles
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2, FP8: 5e-2}
+FORMS = [PLAIN, Form(0.2), PER_TOKEN]
+ACTIVATIONS = [Activation("silu"), Activation("gelu"), Activation("gelu_tanh"), Activation("clamped", 1.7, 0.8)]
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -30,6 +51,10 @@ def dtype(device):
 
 
 def assert_close(actual, expected, dtype=None):
+    if isinstance(actual, Scaled):
+        if expected.scales is not None:
+            assert_close(actual.scales, expected.scales, torch.bfloat16)
+        return assert_close(actual.values, expected.values)
     assert actual.dtype == expected.dtype
     tolerance = TOLERANCE[dtype or actual.dtype]
     if actual.dtype == FP8 and actual.is_cpu:
@@ -39,111 +64,249 @@ def assert_close(actual, expected, dtype=None):
 
 
 def on_cpu(operand):
-    tensors = {name: value.cpu().clone() for name, value in vars(operand).items() if isinstance(value, torch.Tensor)}
-    return dataclasses.replace(operand, **tensors)
+    """A copy with the same strides."""
+    if isinstance(operand, torch.Tensor):
+        return torch.empty_strided(operand.shape, operand.stride(), dtype=operand.dtype).copy_(operand)
+    if dataclasses.is_dataclass(operand):
+        return type(operand)(**{name: {} if name == "memo" else on_cpu(value) for name, value in vars(operand).items()})
+    return operand._make(map(on_cpu, operand)) if hasattr(operand, "_make") else operand
 
 
-def random_cache(num_pages, num_kv_heads, dim, dtype, device):
-    keys, values = torch.randn(2, num_pages, num_kv_heads, PAGE_TOKENS, dim, device=device)
-    if dtype == FP8:
-        return LayerCache(to_fp8(keys, 0.1), to_fp8(values, 0.2), 0.1, 0.2)
-    return LayerCache(keys.to(dtype), values.to(dtype))
+def fused(name, *operands):
+    with mock.patch.object(kernels, "uses_triton", return_value=True):
+        return getattr(kernels, name)(*operands)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_add_norm(device, dtype, fp8):
+def both(name, *operands):
+    """The kernel's result, its counterpart's, and the operands as that left them."""
+    copies = [on_cpu(operand) for operand in operands]
+    return fused(name, *operands), getattr(kernels, name)(*copies), copies
+
+
+def random_cache(num_pages, num_kv_heads, dims, dtype, device, table=None):
+    """Its pages hold something else too."""
+    sizes = [num_kv_heads * PAGE_TOKENS * dim for dim in dims]
+    pages = torch.randn(num_pages, sum(sizes) + 128, device=device)
+    pages = to_fp8(pages, 0.1) if dtype == FP8 else pages.to(dtype)
+    keys, values = (part.unflatten(1, (num_kv_heads, PAGE_TOKENS, -1)) for part in pages[:, 128:].split(sizes, 1))
+    return KvCache(keys, values, table or Table(), *((0.1, 0.2) if dtype == FP8 else ()))
+
+
+def make_batch(device, positions, slots, table, shared=(), decode=(), prefill=(), runs=(), chunks=(), sizes=None):
+    tiles = (np.reshape(kind, (-1, 5)) for kind in (shared, decode, prefill, runs, chunks))
+    arrays = (positions, positions, slots, *tiles, table)
+    return Batch(*(torch.tensor(np.array(array), dtype=torch.int32, device=device) for array in arrays), sizes)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("case", ["before", "around", "after"])
+def test_add_norm(device, dtype, form, case):
     residual, update = torch.randn(2, 5, 576, device=device, dtype=dtype)
-    weight = torch.randn(576, device=device, dtype=dtype)
-    extras = (torch.rand(5, 1, device=device), 0.2) if fp8 else ()
-    expected_residual = residual.clone()
-    expected = plain.add_norm(expected_residual, update, weight, 1e-5, *extras)
-    assert_close(fused.add_norm(residual, update, weight, 1e-5, *extras), expected)
+    weight, update_weight = torch.randn(2, 576, device=device)
+    update = Scaled(update, torch.rand(5, 1, device=device) if form.per_token else None)
+    join = Join() if case == "before" else Join(update_weight, 0.5, 1.5)
+    normed, expected, (expected_residual, *_) = both(
+        "add_norm", residual, update, join, None if case == "after" else weight, 1e-5, form
+    )
+    assert_close(normed, expected)
     assert_close(residual, expected_residual)
 
 
-def test_add_norm_scaled_by_token(device, dtype):
-    residual, update, weight = torch.randn(3, 5, 576, device=device, dtype=dtype)
-    peaks, expected_peaks = torch.empty(2, 8, 1, device=device)[:, :5]
-    expected = plain.add_norm(residual.clone(), update, weight[0], 1e-5, None, 1 / 448, expected_peaks)
-    assert_close(fused.add_norm(residual, update, weight[0], 1e-5, None, 1 / 448, peaks), expected)
-    assert_close(peaks, expected_peaks, dtype)
-
-
-@pytest.mark.parametrize("fp8", [False, True])
-def test_gate(device, dtype, fp8):
+@pytest.mark.parametrize("form", [PLAIN, PER_TOKEN], ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_gate(device, dtype, activation, form):
     gate_up = torch.randn(5, 2 * 3000, device=device, dtype=dtype)
-    operands = (gate_up, fp8, 1 + torch.rand(5, 1, device=device) if fp8 else None)
-    (gated, peaks), (expected, expected_peaks) = fused.gate(*operands), plain.gate(*operands)
-    assert_close(gated, expected)
-    if fp8:
-        assert_close(peaks, expected_peaks, dtype)
+    scales = 1 + torch.rand(5, 1, device=device) if form.per_token else None
+    assert_close(*both("gate", gate_up, scales, activation, form)[:2])
 
 
 @pytest.mark.parametrize("case", ["rotated", "normed", "unrotated", "fp8"])
 def test_rotate_and_cache(device, dtype, case):
-    cache = random_cache(4, 3, 80, FP8 if case == "fp8" else dtype, device)
-    qkv = torch.randn(6, 9 + 2 * 3, 80, device=device, dtype=dtype)
-    positions, locations = torch.tensor([[0, 9, 3, 63, 40, 7], [5, 17, 63, 18, 40, 1]], device=device).int()
-    batch = Batch(positions, positions, locations, *[positions] * 4)
-    rotations = None if case == "unrotated" else torch.randn(64, 80, device=device)
-    norms = HeadNorms(*torch.randn(2, 80, device=device, dtype=dtype), 1e-6) if case == "normed" else None
-    expected_cache = on_cpu(cache)
-    expected = plain.rotate_and_cache(
-        qkv.cpu().clone(),
-        on_cpu(batch),
-        expected_cache,
-        None if rotations is None else rotations.cpu(),
-        norms and on_cpu(norms),
-    )
-    assert_close(fused.rotate_and_cache(qkv, batch, cache, rotations, norms), expected)
-    assert_close(cache.keys, expected_cache.keys)
-    assert_close(cache.values, expected_cache.values)
+    cache = random_cache(4, 3, (80, 80), FP8 if case == "fp8" else dtype, device, Table(1, 1))
+    heads = torch.randn(6, 9 + 2 * 3, 80, device=device, dtype=dtype).split([9, 3, 3], 1)
+    batch = make_batch(device, [5, 17, 63, 18, 40, 1], [0, 0, 0, 1, 1, 1], [[0, 1, 3], [0, 2, 0]])
+    rotations = None if case == "unrotated" else torch.randn(6, 48 if case == "normed" else 80, device=device)
+    norms = HeadNorms(*torch.randn(3, 80, device=device), 1e-6) if case == "normed" else HeadNorms()
+    *_, (queries, _, _, _, expected, *_) = both("rotate_and_cache", *heads, batch, cache, rotations, norms)
+    assert_close(heads[0], queries)
+    assert_close(cache.keys, expected.keys)
+    assert_close(cache.values, expected.values)
 
 
-def mixed_batch(kernels, cache, group, num_decoding, device):
+def mixed_batch(cache, group, num_decoding, device):
     """Sequences that decode, all but three of them behind one prefix of 9 pages, then two prefills."""
-    random = np.random.default_rng(0)
+    random, sizes = np.random.default_rng(0), TileSizes(*fused("tile_tokens", cache.values, group))
     table = random.permutation((num_decoding + 2) * 16).reshape(-1, 16).astype(np.int32)
     table[3:num_decoding, :9] = table[3, :9]
     positions = np.append([0, 15, 16], random.integers(9 * 16, 256, num_decoding - 3)).astype(np.int32)
-    shared_rows, prefill_rows = kernels.tile_rows(device, cache.keys.dtype, cache.keys.shape[-1], group)
-    shared, decode = decoding_tiles(table, np.arange(num_decoding), positions, shared_rows // group)
+    shared, decode = decoding_tiles(table, np.arange(num_decoding), positions, max(sizes.shared, 16))
     assert len(shared)
     starts, lengths = np.array([0, 139]), np.array([37, 70])
-    runs, offsets, counts = cut_runs(lengths, prefill_rows // group)
+    runs, offsets, counts = cut_runs(lengths, sizes.prefill)
     firsts = num_decoding + np.array([0, 37])[runs] + offsets
     prefill = make_tiles(firsts, counts, num_decoding + runs, 0, starts[runs] + offsets + counts)
-    positions = np.concatenate([positions, np.arange(37), 139 + np.arange(70)], dtype=np.int32)
-    arrays = (positions, positions, positions, shared, decode, np.vstack([prefill, 0 * prefill[:1]]), table)
-    return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
+    positions = np.concatenate([positions, np.arange(37), 139 + np.arange(70)])
+    sizes = TileSizes(max(sizes.shared, 16), sizes.prefill)
+    return make_batch(
+        device, positions, positions, table, shared, decode, np.vstack([prefill, 0 * prefill[:1]]), sizes=sizes
+    )
 
 
 @pytest.mark.parametrize(
-    ("num_kv_heads", "group", "dim", "scoring", "precision"),
+    ("num_kv_heads", "group", "dim", "precision", "feature"),
     [
-        (2, 4, 128, Scoring(0.09), "half"),
-        (2, 4, 128, Scoring(0.09), "fp8"),
-        (1, 3, 64, Scoring(0.125), "float32"),
-        (1, 2, 80, Scoring(0.2, window=50, softcap=5.0), "half"),
-        (1, 1, 256, Scoring(0.06), "half"),
+        (2, 4, 128, "half", "sinks"),
+        (2, 4, 128, "fp8", None),
+        (1, 3, 64, "float32", None),
+        (1, 2, 80, "half", "window"),
+        (1, 1, 256, "half", "gates"),
+        (1, 3, 128, "half", "latent"),
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for precision in ("half", "fp8")
+            for case in [
+                (1, 20, 512, precision, "latent"),
+                (1, 8, 512, precision, None),
+                (2, 2, 256, precision, "window"),
+            ]
+        ),
     ],
 )
-def test_attend(device, dtype, num_kv_heads, group, dim, scoring, precision):
-    dtype = torch.float32 if precision == "float32" else dtype
-    for num_decoding in (40, 1700) if device.type == "cuda" else (30,):
-        cache = random_cache((num_decoding + 2) * 16, num_kv_heads, dim, FP8 if precision == "fp8" else dtype, device)
-        queries = torch.randn(num_decoding + 107, num_kv_heads * (group + 2), dim, device=device, dtype=dtype)
-        queries = queries[:, : num_kv_heads * group]
-        batch = mixed_batch(plain, cache, group, num_decoding, torch.device("cpu"))
-        expected = plain.attend(queries.cpu(), batch, on_cpu(cache), scoring)
-        batch = mixed_batch(fused, cache, group, num_decoding, device)
-        assert_close(
-            fused.attend(queries, batch, cache, scoring),
-            expected,
-            FP8 if precision == "fp8" and device.type == "cpu" else None,
+def test_attend(device, dtype, num_kv_heads, group, dim, precision, feature):
+    dtype, num_heads = torch.float32 if precision == "float32" else dtype, num_kv_heads * group
+    key_dim = 64 if feature == "latent" else dim
+    sinks = 4 + torch.randn(num_heads, device=device) if feature == "sinks" else None
+    scoring = Scoring(0.2, window=50, softcap=5.0) if feature == "window" else Scoring(dim**-0.5, sinks=sinks)
+    for num_decoding in (40, 1700) if device.type == "cuda" and dim <= 128 else (30,):
+        cache = random_cache(
+            (num_decoding + 2) * 16, num_kv_heads, (key_dim, dim), FP8 if precision == "fp8" else dtype, device
         )
-        if precision == "fp8":
-            assert_close(fused.attend(queries, batch, cache, scoring, 0.02), to_fp8(expected, 0.02).to(device))
+        queries, gates = torch.randn(num_decoding + 107, 2 * num_heads, key_dim, device=device, dtype=dtype).chunk(2, 1)
+        latents = torch.randn(len(queries), num_heads, dim, device=device, dtype=dtype) if feature == "latent" else None
+        operands = (queries, mixed_batch(cache, group, num_decoding, device), cache, scoring)
+        attended, expected, _ = both("attend", *operands, PLAIN, gates if feature == "gates" else None, latents)
+        assert_close(attended, expected, FP8 if precision == "fp8" and device.type == "cpu" else None)
+        if precision == "fp8" and not feature:
+            assert_close(fused("attend", *operands, Form(0.02)), to_fp8(expected, 0.02).to(device))
+
+
+@pytest.mark.parametrize(
+    ("routing", "own"),
+    [
+        (Routing(3), range(24)),
+        (Routing(2, normalizes=False, factor=2.0, num_groups=6, top_groups=2), range(8, 16)),
+        (Routing(4, by_sigmoid=True, num_groups=4, top_groups=2), range(12, 24)),
+    ],
+)
+def test_route(device, routing, own):
+    logits = torch.randn(40, 25, device=device)[:, :24]
+    logits[:, 13] += 3  # more pairs than a tile has
+    extras = torch.rand(2, 24, device=device)
+    for _ in range(2):  # the counters are left as they were found
+        usage = torch.zeros(2, dtype=torch.int64, device=device)
+        routes, expected, (*_, expected_usage) = both(
+            "route", logits, routing, extras[0] if routing.by_sigmoid else None, extras[1], own, usage
+        )
+        assert torch.allclose(routes.weights.cpu(), expected.weights, atol=1e-5)
+        assert pairs_by_expert(routes) == pairs_by_expert(expected)
+        assert usage.tolist() == expected_usage.tolist()
+    logits[:] = torch.nan  # as a padding token's may be
+    assert (
+        sum(map(len, pairs_by_expert(fused("route", logits, routing, None, None, range(24), usage)).values()))
+        == 40 * routing.top_k
+    )
+
+
+def pairs_by_expert(routes):
+    found = {}
+    for expert, first, count in routes.tiles.tolist():
+        if count:
+            found.setdefault(expert, set()).update(routes.pairs[expert, first : first + count].tolist())
+    return found
+
+
+def random_matrices(kind, shape, dtype, device):
+    if kind == "mxfp4":
+        pairs = torch.randint(256, (*shape[:2], shape[2] // 2), dtype=torch.uint8, device=device)
+        return mxfp4.pack(
+            pairs, torch.randint(118, 124, (*shape[:2], shape[2] // 32), dtype=torch.uint8, device=device)
+        )
+    weight = Weight((torch.randn(shape, device=device) / 16).to(dtype))
+    return make_matrices(
+        weight if kind == "half" else weight.rounded((128, 64) if kind == "blocks" else (1, 0)), PER_TOKEN
+    )
+
+
+@pytest.mark.parametrize("kind", ["half", "rows", "blocks", "mxfp4"])
+def test_multiply_and_combine(device, dtype, kind):
+    matrices = random_matrices(kind, (4, 136, 160), dtype, device)
+    matrices = dataclasses.replace(matrices, bias=torch.randn(4, 136, device=device))
+    for count in (7, 100, 300, 500) if device.type == "cuda" else (7, 150) if kind == "half" else (7,):
+        inputs, shared = (
+            torch.randn(count, 160, device=device, dtype=dtype),
+            torch.randn(count, 68, device=device, dtype=dtype),
+        )
+        inputs = kernels.quantize(inputs, PER_TOKEN if kind in ("rows", "blocks") else PLAIN)
+        assert_close(*both("multiply", *inputs, matrices, dtype)[:2])
+
+        logits, usage = torch.randn(count, 6, device=device), torch.zeros(2, dtype=torch.int64, device=device)
+        routes = fused("route", logits, Routing(2), None, None, range(1, 5), usage)
+        outputs, expected, _ = both("multiply", *inputs, matrices, dtype, routes, ACTIVATIONS[0])
+        total = fused("combine", outputs, routes.weights, shared, logits[:, 5])
+        assert_close(total, kernels.combine(expected, routes.weights.cpu(), shared.cpu(), logits[:, 5].cpu()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS[1:], ids=str)
+@pytest.mark.parametrize(("block", "width"), [((0, 0), 512), ((1, 0), 512), ((128, 128), 512), ((128, 128), 384)])
+def test_fp8_products(block, width, form):
+    spreads = 4 ** torch.rand(2, 1, width // 128, 1)
+    weight = Weight((torch.randn(2, 128, width // 128, 128) * spreads).view(256, width)).rounded(block)
+    on_gpu = make_linear(Weight(weight.values.cuda(), weight.scales.cuda(), weight.block), torch.bfloat16, form)
+    for count in (1, 30, 64):
+        inputs = (torch.randn(count, width) * 4 ** torch.rand(count, 1)).bfloat16()
+        inputs = kernels.quantize(inputs.cuda(), form)
+        assert_close(on_gpu(inputs).applied(), make_linear(weight, torch.bfloat16, form)(on_cpu(inputs)).applied())
+
+
+def test_linear_attention(device, dtype):
+    """A prompt in two steps, beside a sequence that decodes one or two tokens at a time and takes some back."""
+    dim = 128 if device.type == "cuda" else 16
+    need = StateNeed(1, 2, dim, dtype.itemsize)
+    layout = lay_out([need], 16, 16)
+    model = SimpleNamespace(cache_needs=[need], dtype=dtype)
+    caches = [Cache(model, layout, 2 * layout.columns, place).layers[0] for place in (device, torch.device("cpu"))]
+    table = np.random.default_rng(0).permutation(2 * layout.columns).reshape(2, -1)
+    taps, rates, biases = (
+        torch.randn(4, 4, dim, device=device),
+        -torch.rand(2, device=device) / 8,
+        torch.randn(2, device=device),
+    )
+    for decoding, (slot, start, end) in [
+        (None, (0, 0, 2)),
+        ((2, 4), (1, 0, 70)),
+        ((3, 5), (1, 70, 75)),
+        ((5, 7), (1, 0, 1)),
+        ((7, 8), (1, 1, 2)),
+        ((8, 9), (1, 2, 3)),
+    ]:
+        first, last = decoding or (0, 0)
+        count, length = last - first, end - start
+        chunks = [[count + at, min(CHUNK_TOKENS, length - at), slot, 0, 0] for at in range(0, length, CHUNK_TOKENS)]
+        tiles = {"decode": [0, count, 0, 0, last], "runs": [count, length, slot, start, end], "chunks": chunks}
+        batch = make_batch(
+            device, [*range(first, last), *range(start, end)], [0] * count + [slot] * length, table, **tiles
+        )
+        inputs = (1 + torch.randn(count + length, 6, dim, device=device)).to(dtype)  # like keys are the hard case
+        gates = torch.randn(count + length, 2, 2, device=device, dtype=dtype)
+
+        mixed = fused("convolve", inputs[:, :4], taps, batch, caches[0], 1)
+        assert_close(mixed, kernels.convolve(inputs[:, :4].cpu(), taps.cpu(), on_cpu(batch), caches[1], 1))
+        outputs = fused("delta_rule", mixed, gates, rates, biases, batch, caches[0])
+        expected = kernels.delta_rule(*map(on_cpu, (mixed, gates, rates, biases, batch)), caches[1])
+        assert_close(outputs, expected, torch.bfloat16 if device.type == "cpu" else FP8)
+        assert_close(outputs[None], expected[None], torch.bfloat16)
+    assert_close(*both("gated_norm", outputs, inputs[:, 4:], taps[0, 0], 1e-6, PER_TOKEN)[:2])
 
 
 def test_draw(device, dtype):
@@ -162,9 +325,9 @@ def test_draw(device, dtype):
     logits[0, [17, 5000, 4096]] = 99  # ties go to the first
     logits[1], logits[2] = torch.nan, -torch.inf
     keys = torch.randint(-(2**63), 2**63 - 1, (len(filters),), device=device)
-    tokens = fused.draw(logits, filters, keys).tolist()
+    tokens = fused("draw", logits, filters, keys).tolist()
     assert tokens[:3] == [17, -1, -1]
-    assert tokens == plain.draw(logits.cpu(), filters.cpu(), keys.cpu()).tolist()
+    assert tokens == kernels.draw(logits.cpu(), filters.cpu(), keys.cpu()).tolist()
 
 
 def test_penalize(device):
@@ -176,6 +339,6 @@ def test_penalize(device):
     sequences = [(num_lines - 1 - line, 20 + line, [20 + line, 400, 1400][line % 3]) for line in range(num_lines)]
     operands = (penalties, torch.tensor(sequences, device=device, dtype=torch.int32), table, history)
     expected = logits.cpu().clone()
-    plain.penalize(expected, *(operand.cpu() for operand in operands))
-    fused.penalize(logits, *operands)
+    kernels.penalize(expected, *(operand.cpu() for operand in operands))
+    fused("penalize", logits, *operands)
     assert_close(logits, expected)

@@ -68,11 +68,11 @@ def test_tempered(tiny_model):
 
 def test_a_long_prompts_logits_are_never_all_held_at_once(tiny_model, monkeypatch):
     from tokenmill.executors.builtin.device import sampler
-    from tokenmill.executors.builtin.models.llama import Llama
+    from tokenmill.executors.builtin.models.decoder import Decoder
 
-    counts, logits = [], Llama.logits
+    counts, logits = [], Decoder.logits
     monkeypatch.setitem(sampler._MAX_LOGITS, "cpu", 32 * TINY_VOCAB_SIZE)
-    monkeypatch.setattr(Llama, "logits", lambda self, hidden: counts.append(len(hidden)) or logits(self, hidden))
+    monkeypatch.setattr(Decoder, "logits", lambda self, hidden: counts.append(len(hidden)) or logits(self, hidden))
     prompts = random_prompts(2, prefix=300)
     assert_scores_match(tiny_model, prompts, complete(tiny_model, prompts, {**EVERYTHING, "max_tokens": 2})[0])
     assert max(counts) == 32

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from tokenmill.executors.batches import Request
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS, SCRATCH_PAGE, PagePool, page_digests
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, KvNeed, StateNeed, lay_out
+from tokenmill.executors.builtin.scheduling.pages import SCRATCH_PAGE, PagePool
+from tokenmill.executors.builtin.scheduling.prefixes import page_digests
 from tokenmill.executors.builtin.scheduling.rows import Row
 from tokenmill.executors.builtin.scheduling.scheduler import Policy, Scheduler
 from tokenmill.executors.builtin.scheduling.slots import Slots
@@ -13,6 +15,8 @@ from tokenmill.executors.builtin.scheduling.tiles import TileSizes, decoding_til
 from tokenmill.job.sampling import Sampling
 
 PAGES_PER_SLOT = 12
+FULL, SLIDING, STATE = KvNeed(1, 1, 64, 64, 4), KvNeed(1, 1, 64, 64, 4, window=20), StateNeed(1, 1, 16, 4)
+MODELS = {"full": [FULL], "windows": [SLIDING, SLIDING, FULL], "state": [STATE, FULL]}
 
 
 def next_token(context, seed):
@@ -35,31 +39,51 @@ def expected_answer(request, seed):
 
 
 class TokenDevice:
-    """Its KV cache holds the token ids themselves, and attention returns the context that a token's tiles cover."""
+    """Pages hold token ids, and a state is a hash of them. A token's line is the context that it sees."""
 
-    def __init__(self, num_pages, num_slots):
-        self.cache = np.full((num_pages, PAGE_TOKENS), -1)
-        self.table = np.zeros((num_slots, PAGES_PER_SLOT), int)
+    def __init__(self, layout, num_pages, num_slots):
+        self.layout, self.cache = layout, np.full((num_pages, PAGE_TOKENS), -1)
+        self.table = np.zeros((num_slots, layout.columns), int)
         self.last_tokens = np.zeros(num_slots, int)
 
     def forward(self, step):
+        layout, (page_numbers, offsets) = self.layout, np.divmod(step.positions, PAGE_TOKENS)
         self.table.flat[step.table_cells] = step.table_pages
-        assert len(set(step.locations)) == len(step.locations)
-        self.cache.flat[step.locations] = [self.last_tokens[-1 - i] if i < 0 else i for i in step.input_ids]
-        contexts = [[] for _ in step.input_ids]
+        ids = [int(self.last_tokens[-1 - i] if i < 0 else i) for i in step.input_ids]
+        columns = [page_numbers, *(table.columns(page_numbers) for table in layout.window_tables)]
+        locations = self.table[step.slots, columns] * PAGE_TOKENS + offsets
+        assert len(set(locations.flat)) == locations.size
+        self.cache.flat[locations] = ids
+        contexts = [[] for _ in ids]
         for first, count, slot, start, end in np.vstack([step.shared_tiles, step.decode_tiles, step.prefill_tiles]):
+            cached = self.cache[self.table[slot, : layout.main_columns]].ravel()
             for token in range(first, first + count):
-                contexts[token] += (
-                    self.cache[self.table[slot]].ravel()[start : min(end, step.positions[token] + 1)].tolist()
-                )
+                contexts[token] += cached[start : min(end, step.positions[token] + 1)].tolist()
+        for context, slot in zip(contexts, step.slots, strict=True):
+            self.check_other_caches(context, self.table[slot])
         return [contexts[token] for token in step.kept]
+
+    def check_other_caches(self, context, line):
+        seen = np.arange(len(context))[-self.layout.window :]
+        for table in self.layout.window_tables:
+            window = self.cache[line[table.columns(seen // PAGE_TOKENS)], seen % PAGE_TOKENS]
+            assert window.tolist() == context[-self.layout.window :]
+        if len(state := line[self.layout.state_columns]):
+            assert len(context) == 1 or (self.cache[state] == hash(tuple(context[:-1]))).all()
+            self.cache[state] = hash(tuple(context))
+
+    def copy(self, copies):
+        sources, targets = np.array(copies, int).reshape(-1, 2).T
+        assert not {*sources} & {*targets}
+        self.cache[targets] = self.cache[sources]
 
 
 def audit(slots):
-    pool = slots.pool
+    pool, others = slots.pool, slots.page_table[:, slots.layout.main_columns :]
     mapped = [page for slot in slots.sequences for page in slots.page_table[slot, : slots.num_pages[slot]]]
-    assert np.array_equal(pool.holders, np.bincount(np.array(mapped, int), minlength=len(pool.holders)))
     assert SCRATCH_PAGE not in mapped
+    mapped += others[others != SCRATCH_PAGE].tolist()
+    assert np.array_equal(pool.holders, np.bincount(np.array(mapped, int), minlength=len(pool.holders)))
     assert pool.num_free == pool.capacity - len(set(mapped))
 
 
@@ -76,12 +100,14 @@ def random_rows(random):
         )
 
 
-def simulate(seed):
+def simulate(needs, seed):
     random = np.random.default_rng(seed)
-    num_pages, num_slots = random.choice([PAGES_PER_SLOT + 1, 24, 120]), random.choice([2, 9, 64])
-    slots = Slots(num_slots, PAGES_PER_SLOT, PagePool(num_pages))
-    policy = Policy(num_slots + random.choice([1, 40, 300]), prefix_reuse=seed % 4 > 0)
-    scheduler, device = Scheduler(slots, policy), TokenDevice(num_pages, num_slots)
+    num_slots = int(random.choice([2, 9, 64]))
+    policy = Policy(num_slots + int(random.choice([1, 40, 300])), prefix_reuse=seed % 4 > 0, free_tokens=seed % 3 * 32)
+    layout = lay_out(needs, PAGES_PER_SLOT * PAGE_TOKENS, policy.max_batch_tokens)
+    num_pages = layout.pages_alone(PAGES_PER_SLOT) * random.choice([1, 2, 20]) + 1
+    slots = Slots(num_slots, layout, PagePool(num_pages))
+    scheduler, device = Scheduler(slots, policy), TokenDevice(layout, num_pages, num_slots)
     rows = list(random_rows(random))
     unfinished = {sequence for row in rows for sequence in row.sequences}
     for row in rows:
@@ -91,12 +117,12 @@ def simulate(seed):
     while unfinished:
         decoding, prefills = scheduler.schedule()
         assert len(decoding) or prefills or in_flight, "the queue has stalled"
+        device.copy(scheduler.take_restores())
         step, readout = build_step(slots, decoding, prefills, TileSizes(shared=16, prefill=8))
         assert len(step.input_ids) <= policy.max_batch_tokens
         lines = device.forward(step) if len(step.input_ids) else []
         scheduler.counters["shared_tiles"] += len(step.shared_tiles)
-        for source, target in slots.take_page_copies():
-            device.cache[target] = device.cache[source]
+        device.copy(slots.take_page_copies())
 
         for slot, ticket, token in in_flight:
             if slots.ticket[slot] == ticket:
@@ -118,13 +144,44 @@ def simulate(seed):
             unfinished -= set(cancelled.sequences)
         audit(slots)
     assert (scheduler.num_waiting, slots.pool.num_free) == (0, slots.pool.capacity)
+    scheduler.counters["reused_tokens"] = sum(row.num_reused_tokens for row in rows)
     return scheduler.counters
 
 
-def test_every_sequence_sees_its_own_context_whatever_is_shared_preempted_or_cancelled():
-    counters = [simulate(seed) for seed in range(12)]
-    assert sum(counter["preemptions"] for counter in counters) > 50
-    assert sum(counter["shared_tiles"] for counter in counters) > 50
+@pytest.mark.parametrize("model", MODELS)
+def test_every_sequence_sees_its_own_context_whatever_is_shared_preempted_or_cancelled(model):
+    counters = [simulate(MODELS[model], seed) for seed in range(9)]
+    for name in ("preemptions", "shared_tiles", "reused_tokens"):
+        assert sum(counter[name] for counter in counters) > 30, name
+
+
+def steps_of(needs, num_pages, policy, prompt_tokens, max_tokens, count):
+    """For each step of rows that run to `max_tokens`: the sequences that decode, and the prompt tokens."""
+    slots = Slots(64, lay_out(needs, 4096, policy.max_batch_tokens), PagePool(num_pages))
+    scheduler, steps = Scheduler(slots, policy), []
+    for row in range(count):
+        scheduler.add(Row(Request(row, np.full(prompt_tokens, row, np.int32), max_tokens, Sampling())))
+    while scheduler.num_waiting or slots.sequences:
+        decoding, prefills = scheduler.schedule()
+        steps.append((len(decoding), sum(prefill.end - prefill.start for prefill in prefills)))
+        drawing = np.array([*decoding, *(prefill.slots[0] for prefill in prefills if prefill.is_last)], int)
+        slots.add_token(drawing, drawing)
+        for slot in drawing[slots.num_generated[drawing] == max_tokens].tolist():
+            scheduler.finish(slot)
+    assert not scheduler.counters["preemptions"]
+    return np.array(steps)
+
+
+def test_pages_behind_a_window_make_room_for_more_sequences():
+    num_pages = 8 * (20 + 2 * 3) + 8  # a full page for each 16 tokens, and two windows of 3
+    assert steps_of(MODELS["windows"], num_pages, Policy(64), 256, 64, 16)[:, 0].max() == 8
+
+
+def test_prompts_ride_in_the_free_tokens_of_steps_that_decode():
+    at_once, spread = (steps_of([FULL], 400, Policy(4096, free_tokens=free), 512, 64, 60) for free in (0, 128))
+    assert np.maximum(spread.sum(1), 128).sum() < 0.75 * np.maximum(at_once.sum(1), 128).sum()
+    scoring = steps_of([FULL], 400, Policy(4096, free_tokens=128), 512, 1, 60)
+    assert np.median(scoring[:, 1]) == 4096
 
 
 def test_idle_pages_are_found_until_evicted_and_the_last_go_first():

@@ -9,12 +9,15 @@ import psutil
 import pytest
 
 from support.builtin import answers, complete, drain, make_requests, make_setup, random_prompts
+from support.families import save_model
 from support.jobs import environment, wait_until
 from support.models import save_tiny_model
-from tokenmill.cluster.placement import Seat, place_replicas
+from support.shards import complete_sharded
+from tokenmill.cluster.placement import RankHost, place_replicas
 from tokenmill.engine_process.client import EngineFailure
 from tokenmill.engine_process.local import LocalEngine
 from tokenmill.executors import builtin
+from tokenmill.executors.builtin.models.families import FAMILIES
 
 VOCAB_SIZE = 387  # neither 2 nor 4 divides it
 SCORES = {"max_tokens": 12, "logprobs": True, "prompt_logprobs": True}
@@ -48,7 +51,7 @@ def start(tmp_path, monkeypatch):
     def start(model, sampling, **engine):
         setup, before = make_setup(model, sampling, **engine), set(psutil.Process().children(recursive=True))
         blueprint = builtin.inspect(setup)
-        (place,) = place_replicas([Seat.here("cpu")], blueprint.world_size, replicas=1).places
+        (place,) = place_replicas([RankHost.here("cpu")], blueprint.world_size, replicas=1).places
         with LocalEngine(setup, blueprint, place, tmp_path / "engine.log") as sharded:
             processes.extend(set(psutil.Process().children(recursive=True)) - before)
             ranks = [
@@ -100,13 +103,30 @@ def test_fp8_errs_no_more_than_unsharded_and_a_lost_rank_is_noticed(start, tiny_
             drain(engine, len(prompts))
 
 
+@pytest.mark.parametrize(
+    ("model_type", "size", "expert_parallel"),
+    [*((model_type, 2, 1) for model_type in FAMILIES), ("gpt_oss", 4, 2), ("deepseek_v3", 4, 4), ("gemma4_text", 2, 2)],
+)
+def test_each_family(model_type, size, expert_parallel, tmp_path):
+    model, prompts = save_model(tmp_path, model_type, vocab_size=VOCAB_SIZE), PROMPTS[:2]
+    sampling = {**SCORES, "max_tokens": 3, "top_logprobs": 2}
+    sharded = complete_sharded(model, prompts, sampling, tensor_parallel=size, expert_parallel=expert_parallel)
+    assert_same(sharded, complete(model, prompts, sampling)[0], 3e-4)
+
+
 @pytest.mark.gpu
-def test_two_ranks_on_the_gpu_with_the_triton_kernels(start, biased_model):
-    expected, _ = complete(biased_model, PROMPTS, MIXED, OPTIONS)
-    settings = {"device": "cuda", "dtype": "float32", "kv_tokens": 4096, "max_batch_size": 32, "max_batch_tokens": 48}
-    with start(biased_model, MIXED, tensor_parallel=2, **settings) as (engine, _):
+@pytest.mark.parametrize(("model_type", "expert_parallel"), [("gemma4_text", 1), ("qwen3_5_moe_text", 2)])
+def test_two_ranks_on_the_gpu_over_nccl_and_in_graphs(start, model_type, expert_parallel, tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    model = save_model(tmp_path / "model", model_type, vocab_size=VOCAB_SIZE)
+    expected, _ = complete(model, PROMPTS, MIXED, OPTIONS)
+    settings = {"device": "cuda", "dtype": "float32", "kv_tokens": 8192, "max_batch_size": 32, "max_batch_tokens": 48}
+    with start(model, MIXED, tensor_parallel=2, expert_parallel=expert_parallel, **settings) as (engine, ranks):
         engine.submit(make_requests(PROMPTS, 12, OPTIONS))
-        assert_same(drain(engine, len(PROMPTS)), expected, 1e-3)
+        assert_same(drain(engine, len(PROMPTS)), expected, 2e-3)
+        assert engine.stats().counters["graph_steps"] > 0
+        ports = [port for rank in ranks for port in rank.net_connections() if port.status == psutil.CONN_LISTEN]
+        assert {port.laddr.ip for port in ports} == {"127.0.0.1"}
 
 
 def test_each_rank_reads_only_its_shard(biased_model, monkeypatch):
@@ -126,7 +146,7 @@ def test_each_rank_reads_only_its_shard(biased_model, monkeypatch):
 
     monkeypatch.setattr(weights.CheckpointWeights, "read", read_and_note)
     for rank in range(4):
-        load_model(make_setup(biased_model), Shard(torch.device("cpu"), rank, 4), 64)
+        load_model(make_setup(biased_model), Shard(torch.device("cpu"), rank, 4))
     assert len(shares) == 2 + 2 * 7
     for name, parts in shares.items():
         is_copied = "k_proj" in name or "v_proj" in name

@@ -11,7 +11,6 @@ CHAT_TEMPLATE = (
 
 def save_tiny_model(folder, model_type="llama", *, with_tokenizer=True, **settings):
     """Its weights are large enough for context to matter, and lie in several files."""
-    import torch
     import transformers
 
     defaults = {
@@ -28,14 +27,22 @@ def save_tiny_model(folder, model_type="llama", *, with_tokenizer=True, **settin
         "eos_token_id": TINY_EOS_ID,
     }
     config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.15)
-    model.save_pretrained(folder, max_shard_size="200KB")
+    save_random(folder, transformers.AutoModelForCausalLM, config)
     if with_tokenizer:
         save_tiny_tokenizer(folder)
+    return folder
+
+
+def save_random(folder, model_class, config):
+    import torch
+
+    torch.manual_seed(0)
+    model = model_class.from_config(config, dtype=torch.float32)
+    learnt = [buffer for name, buffer in model.named_buffers() if name.endswith(("layer_scalar", "correction_bias"))]
+    with torch.no_grad():
+        for parameter in [*model.parameters(), *learnt]:
+            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+    model.save_pretrained(folder, max_shard_size="200KB")
     return folder
 
 

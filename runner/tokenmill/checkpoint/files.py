@@ -24,6 +24,7 @@ class ModelFiles(BaseModel):
     tokenizer_folder: Path | None
     eos_ids: tuple[int, ...]
     trust_remote_code: bool = False
+    adapter_folder: Path | None = None
 
     @property
     def is_tensorrt(self) -> bool:
@@ -54,6 +55,7 @@ def locate_model(engine: Engine, *, weights: bool = True) -> ModelFiles:
         tokenizer_folder=tokenizer_folder if has_tokenizer else None,
         eos_ids=engine.eos_ids or _stated_eos_ids(folder) or _stated_eos_ids(tokenizer_folder),
         trust_remote_code=engine.trust_remote_code,
+        adapter_folder=_locate("engine.adapter", engine.adapter, None, True, False)[0] if engine.adapter else None,
     )
     if weights and not model.is_tensorrt:
         _check_weights(folder, engine)

@@ -30,7 +30,7 @@ def fetch(setting: str, repository: str, revision: str | None, *, weights: bool,
 
     kinds = ["config", *(["weights"] if weights else []), *(["code"] if code else [])]
     try:
-        for name in ("config.json", "tokenizer_config.json"):
+        for name in ("config.json", "tokenizer_config.json", "adapter_config.json"):
             cached = try_to_load_from_cache(repository, name, revision=revision)
             if isinstance(cached, str) and all(_missing(Path(cached).parent, kind) == [] for kind in kinds):
                 return Path(cached).parent

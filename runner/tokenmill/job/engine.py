@@ -70,6 +70,8 @@ class Engine(Section):
     """A hub id, a checkpoint folder or a TensorRT engine folder."""
     revision: Annotated[str | None, Effect.RESOLVED] = None
     """The hub branch, tag or commit."""
+    adapter: Annotated[str | None, Effect.RESOLVED, Only("builtin")] = None
+    """A hub id or folder with a PEFT LoRA, which is merged into the weights at load."""
     tokenizer: Annotated[str | None, Effect.RESOLVED] = None
     """A hub id or folder with the tokenizer and the EOS ids, where the model has none of its own."""
     eos_ids: Annotated[OneOrMore[TokenId] | None, Effect.RESOLVED] = None
@@ -84,8 +86,8 @@ class Engine(Section):
     """`auto` is float32 on the CPU, and on a GPU the checkpoint's 16-bit type."""
     quantization: Literal["auto", "fp8"] = "auto"
     """`fp8` quantises weights at load and activations as they pass. `auto` follows the checkpoint."""
-    kv_dtype: Literal["auto", "fp8"] = "auto"
-    """`fp8` halves the KV cache. `auto` follows the checkpoint."""
+    kv_dtype: Literal["auto", "fp8", "model"] = "auto"
+    """`fp8` halves the KV cache, and `model` keeps it in `dtype`: 16 bits on a GPU. `auto` follows the checkpoint."""
     weights: Annotated[Literal["checkpoint", "random"], Only("builtin", "trtllm", "vllm")] = "checkpoint"
     """`random` builds the model from its config alone, for timing. The output is marked as such."""
     trust_remote_code: Annotated[bool, Effect.NONE] = False
@@ -94,7 +96,7 @@ class Engine(Section):
     """GPUs that share each layer. A TensorRT engine folder states its own."""
     pipeline_parallel: Annotated[PositiveInt, Effect.CACHE, Only("tensorrt", "trtllm", "vllm")] = 1
     """Pipeline stages."""
-    expert_parallel: Annotated[PositiveInt, Effect.CACHE, Only("trtllm", "vllm")] = 1
+    expert_parallel: Annotated[PositiveInt, Effect.CACHE, Only("builtin", "trtllm", "vllm")] = 1
     """Of the `tensor_parallel` GPUs, how many divide the experts."""
     mode: Annotated[Literal["auto", "orchestrator", "leader"], Effect.NONE] = "auto"
     """How a TensorRT engine's workers start. `auto` is orchestrator for a sharded engine within a node."""
@@ -110,7 +112,7 @@ class Engine(Section):
     """The share of the GPU memory left after loading that holds the KV cache."""
     kv_tokens: Annotated[PositiveInt | None, Effect.CACHE] = None
     """A cap on the tokens in the KV cache."""
-    gpu_memory_gb: Annotated[PositiveFloat | None, Effect.CACHE, Only("builtin")] = None
+    gpu_memory_gb: Annotated[PositiveFloat | None, Effect.CACHE, Only("builtin", "vllm")] = None
     """A cap on all that the engine takes of each GPU, in GiB."""
     prefix_reuse: Annotated[bool | None, Effect.NONE] = None
     """Compute a prefix that rows share only once. By default on, where the engine allows."""

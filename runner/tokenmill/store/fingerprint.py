@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.checkpoint import adapter
 from tokenmill.checkpoint.generation import model_sampling
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.inputs.dataset import Dataset
@@ -101,6 +102,8 @@ def model_files(setup: Setup) -> list[TrackedFile]:
         found = _matching(model.folder, _MODEL_SETTINGS + (["*.py"] if setup.engine.trust_remote_code else []))
         found += [] if setup.engine.weights == "random" else _first_kind(model.folder, _WEIGHTS)
         paths |= {f"model file {path.name}": path for path in found}
+    if folder := model.adapter_folder:
+        paths |= {f"adapter file {name}": folder / name for name in (adapter.CONFIG_FILE, adapter.WEIGHTS_FILE)}
     if folder := model.tokenizer_folder:
         found = _first_kind(folder, _VOCABULARIES) + _matching(folder, _TOKENIZER_SETTINGS)
         paths |= {f"tokenizer file {path.relative_to(folder)}": path for path in found}

@@ -10,10 +10,10 @@ from tokenmill.executors.builtin.blueprint import inspect
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.memory import GIB, affordable_pages, rehearse_forward
 from tokenmill.executors.builtin.device.worker import Worker
-from tokenmill.executors.builtin.models.architectures import is_llama
+from tokenmill.executors.builtin.models.architectures import has_description
 from tokenmill.executors.builtin.models.loading import load_model
 from tokenmill.executors.builtin.models.shard import Shard, join_shards
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, lay_out
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.job.engine import Engine
 
@@ -30,7 +30,7 @@ class Loaded:
     limits: Limits
     max_batch_tokens: int
     num_pages: int
-    pages_per_slot: int
+    free_tokens: int
 
 
 def start_engine(setup: Setup) -> Loaded:
@@ -43,19 +43,21 @@ def start_engine(setup: Setup) -> Loaded:
     max_batch_tokens = engine.max_batch_tokens or max(_MAX_BATCH_TOKENS[device.type], engine.max_batch_size or 0)
     max_batch_size = engine.max_batch_size or (_CPU_BATCH_SIZE if device.type == "cpu" else bounds.max_batch_size)
     max_batch_size = min(max_batch_size, max_batch_tokens)
-    pages_per_slot = -(-bounds.max_sequence_tokens // PAGE_TOKENS)
-    model = load_model(setup, shard, bounds.max_sequence_tokens)
-    worker = Worker(model, setup.sampling, device, (max_batch_size, pages_per_slot))
+    model = load_model(setup, shard)
+    layout = lay_out(model.cache_needs, bounds.max_sequence_tokens, max_batch_tokens)
+    worker = Worker(model, layout, setup.sampling, device)
 
-    wanted_pages = engine.kv_tokens // PAGE_TOKENS if engine.kv_tokens else max_batch_size * pages_per_slot
+    wanted_pages = max_batch_size * layout.pages_for_tokens(layout.main_columns * PAGE_TOKENS)
+    if engine.kv_tokens:
+        wanted_pages = layout.pages_for_tokens(engine.kv_tokens)
     num_pages = shard.least(min(wanted_pages, affordable_pages(worker, setup, max_batch_tokens, max_batch_size) - 1))
-    if num_pages < 1:
+    if not (cache_tokens := layout.longest_sequence(num_pages)):
         raise InvalidJob(
             "no memory is left for the KV cache: raise engine.kv_tokens or engine.tensor_parallel, "
             "lower engine.max_batch_tokens, or set engine.quantization: fp8"
         )
-    uses_graphs = engine.tensor_parallel == 1 if engine.cuda_graphs is None else engine.cuda_graphs
-    worker.allocate_pages(num_pages + 1, uses_graphs and device.type == "cuda" and is_llama(setup.model.config))
+    uses_graphs = engine.cuda_graphs is not False and device.type == "cuda" and has_description(setup.model.config)
+    worker.allocate(num_pages + 1, max_batch_size, uses_graphs)
     if worker.graphs is not None:
         for _ in range(2):  # capture the largest graph first, so that the others fit in its memory
             rehearse_forward(worker, min(max_batch_tokens, MAX_GRAPH_TOKENS))
@@ -64,10 +66,11 @@ def start_engine(setup: Setup) -> Loaded:
     max_prompt_tokens = bounds.max_prompt_tokens
     if engine.chunked_prefill is False:
         max_prompt_tokens = min(max_prompt_tokens, max_batch_tokens)
-    log.info("%s in %s; the KV cache holds %d tokens", device, model.shape.dtype, num_pages * PAGE_TOKENS)
+    log.info("%s in %s; the KV cache holds %d tokens", device, model.dtype, cache_tokens)
     limits = Limits(bounds.vocab_size, max_prompt_tokens, bounds.max_sequence_tokens, max_batch_size)
-    limits = limits.with_cache(num_pages * PAGE_TOKENS)
-    return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, pages_per_slot)
+    limits = limits.with_cache(cache_tokens)
+    free_tokens = min(model.free_tokens, MAX_GRAPH_TOKENS) if device.type == "cuda" else 0
+    return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, free_tokens)
 
 
 def _uses_gpu(engine: Engine) -> bool:
@@ -79,7 +82,7 @@ def _uses_gpu(engine: Engine) -> bool:
 def _claim_gpu(device: torch.device, engine: Engine) -> None:
     torch.cuda.set_device(device)
     # Graphs cannot be captured on the default stream.
-    torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+    torch.cuda.set_stream(torch.cuda.Stream(device))
     if engine.gpu_memory_gb is not None:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, engine.gpu_memory_gb * GIB / total), device)

@@ -105,7 +105,7 @@ def llm_arguments(setup: Setup) -> dict[str, Any]:
         "language_model_only": True,
         "dtype": checkpoint_dtype(setup),
         "quantization": "fp8_per_tensor" if engine.quantization == "fp8" and not is_fp8(model) else None,
-        "kv_cache_dtype": engine.kv_dtype,
+        "kv_cache_dtype": checkpoint_dtype(setup) if engine.kv_dtype == "model" else engine.kv_dtype,
         "tensor_parallel_size": engine.tensor_parallel,
         "pipeline_parallel_size": engine.pipeline_parallel,
         "enable_expert_parallel": engine.expert_parallel > 1,

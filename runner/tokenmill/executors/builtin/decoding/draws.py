@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.executors.builtin.scheduling.pages import Ints
-from tokenmill.executors.builtin.scheduling.slots import Indices
+from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 
 Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
-class Draws:
+class SampleInputs:
     """An entry for each sequence that draws a token. An array that no sequence needs is None."""
 
     lines: Indices

@@ -6,9 +6,10 @@ import numpy as np
 
 from tokenmill.executors.batches import splitmix64
 from tokenmill.executors.builtin.decoding.beams import num_candidates
-from tokenmill.executors.builtin.decoding.draws import Draws
+from tokenmill.executors.builtin.decoding.draws import SampleInputs
 from tokenmill.executors.builtin.decoding.stops import Stops
-from tokenmill.executors.builtin.scheduling.slots import Indices, Slots
+from tokenmill.executors.builtin.scheduling.pages import Indices
+from tokenmill.executors.builtin.scheduling.slots import Slots
 
 if TYPE_CHECKING:
     from tokenmill.executors.grammars import Grammars
@@ -24,7 +25,7 @@ class DrawPlanner:
         self._stop_ids = np.full((len(state.ticket), 1), -1)
         self._num_candidates = np.ones_like(state.ticket)
 
-    def plan(self, lines: Indices, slots: Indices) -> Draws:
+    def plan(self, lines: Indices, slots: Indices) -> SampleInputs:
         state, extras = self._state, dict[str, Any]()
         options, num_generated = state.options[slots], state.num_generated[slots]
         is_too_short, is_beam = num_generated < options["min_tokens"], options["is_beam"]
@@ -39,7 +40,7 @@ class DrawPlanner:
         if self._grammars is not None and any(matchers := [state.sequences[slot].matcher for slot in slots.tolist()]):
             extras["allowed"] = self._grammars.allowed(matchers)
         keys = splitmix64(state.seed[slots] + num_generated.astype(np.uint64)).view(np.int64)
-        return Draws(lines, slots, options["filters"], keys, **extras)
+        return SampleInputs(lines, slots, options["filters"], keys, **extras)
 
     def _look_up(self, slots: Indices) -> None:
         for slot in slots[self._tickets[slots] != self._state.ticket[slots]].tolist():

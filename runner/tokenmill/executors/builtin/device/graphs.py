@@ -13,15 +13,15 @@ from tokenmill.executors.builtin.scheduling.scheduler import PRODUCT_TILE_TOKENS
 
 MAX_GRAPH_TOKENS = 2048
 MAX_GRAPHS = 96
-_INPUT_BYTES_PER_TOKEN = 128  # three int32 and at most three tiles
+_INPUT_BYTES_PER_TOKEN = 128  # three int32 and at most five tiles
 
 
 class Graphs:
     """Steps are padded to a few shapes. A shape runs directly when first met, and is captured when met again."""
 
-    def __init__(self, forward: Callable[[list[Tensor]], Tensor], device: torch.device) -> None:
+    def __init__(self, forward: Callable[[list[Tensor]], Tensor], device: torch.device, scratch_slot: int) -> None:
         self.num_replays = 0
-        self._forward, self._device = forward, device
+        self._forward, self._device, self._scratch_slot = forward, device, scratch_slot
         self._inputs = torch.empty(MAX_GRAPH_TOKENS * _INPUT_BYTES_PER_TOKEN, dtype=torch.uint8, device=device)
         self._hidden: Tensor | None = None
         self._memory = torch.cuda.graph_pool_handle()
@@ -31,11 +31,12 @@ class Graphs:
     def run(self, by_token: list[Ints], tiles: list[Ints]) -> Tensor:
         """Every token's hidden state, valid until the next call.
 
-        Padding is zeros: a tile with no tokens, and token 0 at position 0 on the scratch page.
+        `by_token` ends with the slots. Padding is tiles with no tokens, and token 0 at position 0 of the scratch slot.
         """
         num_tokens = _round_tokens(len(by_token[0]))
         shape = (*[num_tokens] * len(by_token), *(min(_round_tiles(len(kind)), num_tokens) for kind in tiles))
         padded = [_pad(array, length) for array, length in zip(by_token + tiles, shape, strict=True)]
+        padded[len(by_token) - 1][len(by_token[0]) :] = self._scratch_slot
         inputs = upload(padded, self._device, self._inputs)
         if self._hidden is None or shape not in self._shapes_met:
             self._shapes_met.add(shape)

@@ -4,10 +4,10 @@ import numpy as np
 import psutil
 import torch
 
-from tokenmill.executors.builtin.decoding.draws import Draws, PromptLines
+from tokenmill.executors.builtin.decoding.draws import PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.worker import Worker
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 from tokenmill.executors.builtin.scheduling.step import Step
 from tokenmill.executors.builtin.scheduling.tiles import make_tiles
 from tokenmill.executors.protocol import Setup
@@ -22,7 +22,7 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
     engine, device = setup.engine, worker.device
     if device.type == "cpu":
         spare = psutil.virtual_memory().available / 2
-        return int((spare if engine.kv_tokens else min(spare / 2, _CPU_KV_BYTES)) // worker.page_bytes)
+        return int((spare if engine.kv_tokens else min(spare / 2, _CPU_KV_BYTES)) // worker.layout.page_bytes)
 
     torch.cuda.empty_cache()
     at_rest = torch.cuda.memory_reserved(device)
@@ -30,32 +30,34 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
     # Graphs keep their activations apart from those of direct steps.
     graph_bytes = (torch.cuda.memory_reserved(device) - at_rest) * min(1, MAX_GRAPH_TOKENS / max_batch_tokens)
     _rehearse_sampling(worker, setup, max_batch_size)
-    rehearse_forward(worker, 1)  # few sequences have a kernel of their own, to compile now
+    for power in range(min(max_batch_tokens, MAX_GRAPH_TOKENS).bit_length()):  # compile the kernels of smaller steps
+        rehearse_forward(worker, 2**power)
     torch.cuda.synchronize(device)
 
     free, _ = torch.cuda.mem_get_info(device)
     if engine.gpu_memory_gb is not None:
         free = min(free, int(engine.gpu_memory_gb * GIB) - torch.cuda.memory_reserved(device) - _DRIVER_BYTES)
-    spare = (free - graph_bytes - _DRIVER_BYTES) * (engine.kv_fraction or _KV_FRACTION)
-    return int(spare // (worker.page_bytes + 4 * PAGE_TOKENS))
+    table_bytes = 4 * max_batch_size * worker.layout.columns
+    spare = (free - graph_bytes - table_bytes - _DRIVER_BYTES) * (engine.kv_fraction or _KV_FRACTION)
+    return int(spare // (worker.layout.page_bytes + 4 * PAGE_TOKENS))
 
 
 def rehearse_forward(worker: Worker, num_tokens: int) -> None:
     """A step with each kind of tile, all on the scratch page."""
     zeros, tokens = np.zeros(num_tokens, np.int32), np.arange(num_tokens)
     tiles = make_tiles(tokens, 1, zeros[:1].astype(np.intp), 0, zeros + 1)
-    worker.forward(
-        Step(zeros, zeros, zeros, tiles[:1], tiles, tiles[:1], tokens.astype(np.int32), tokens[:0], zeros[:0])
-    )
+    one, run = tiles[:1], tiles[: bool(worker.layout.state_pages)]
+    ids = (tokens % worker.model.vocab_size).astype(np.int32)
+    worker.forward(Step(ids, zeros, zeros, one, tiles, one, run, run, tokens.astype(np.int32), tokens[:0], zeros[:0]))
 
 
 def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int) -> None:
     sampling, lines = setup.sampling, np.zeros(num_lines, np.intp)
     ones = np.ones((num_lines, 4), np.float32)
     is_penalized = any(sampling.uses(f"{kind}_penalty") for kind in ("repetition", "presence", "frequency"))
-    mask_shape = (num_lines, -(-worker.model.shape.vocab_size // 8))
+    mask_shape = (num_lines, -(-worker.model.vocab_size // 8))
     worker.draw(
-        Draws(
+        SampleInputs(
             lines,
             lines,
             ones,

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.executors.builtin.decoding.draws import Draws, PromptLines
+from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.decoding.draws import PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.transfer import upload
-from tokenmill.executors.builtin.kernels import kernels_for
 from tokenmill.executors.builtin.models.model import Model
 from tokenmill.job.sampling import Sampling
 
@@ -17,12 +17,13 @@ _MAX_LOGITS = {"cuda": 2**27, "cpu": 2**23}
 
 class Sampler:
     def __init__(self, model: Model, sampling: Sampling, device: torch.device) -> None:
-        self.max_lines = max(16, 1 << (_MAX_LOGITS[device.type] // model.shape.vocab_size).bit_length() - 1)
+        self.max_lines = max(16, 1 << (_MAX_LOGITS[device.type] // model.vocab_size).bit_length() - 1)
         self._model, self._sampling, self._device = model, sampling, device
-        self._kernels = kernels_for(device)
         self._wants_logprobs = sampling.logprobs or sampling.top_logprobs > 0 or sampling.uses("beam_width")
 
-    def draw(self, hidden: Tensor, draws: Draws, page_table: Tensor, history: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def draw(
+        self, hidden: Tensor, draws: SampleInputs, page_table: Tensor, history: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
         """The slots, and the fields of `Drawn`."""
         arrays = {name: value for name, value in vars(draws).items() if isinstance(value, np.ndarray)}
         tensors = dict(zip(arrays, upload(list(arrays.values()), self._device), strict=True))
@@ -35,10 +36,10 @@ class Sampler:
                 logits = torch.where(given["is_beam"][:, None], logits.log_softmax(1, torch.float32), logits)
             if "penalties" in given:
                 logits = logits.float()
-                self._kernels.penalize(logits, given["penalties"], given["histories"], page_table, history)
+                kernels.penalize(logits, given["penalties"], given["histories"], page_table, history)
             _rule_out(logits, given.get("banned"), given.get("allowed"))
 
-            tokens = self._kernels.draw(logits, given["filters"], given["keys"])[:, None]
+            tokens = kernels.draw(logits, given["filters"], given["keys"])[:, None]
             rank_scores = nothing = logits.new_empty((len(logits), 0), dtype=torch.float32)
             if "is_beam" in given:
                 rank_scores, candidates = logits.topk(min(draws.num_candidates, logits.shape[1]))

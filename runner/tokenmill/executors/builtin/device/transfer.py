@@ -35,6 +35,9 @@ class Download:
         self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         self._arrival = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
 
+    def has_arrived(self) -> bool:
+        return self._arrival is None or bool(self._arrival.query())
+
     def wait(self) -> list[NDArray[Any]]:
         if self._arrival is not None:
             self._arrival.synchronize()

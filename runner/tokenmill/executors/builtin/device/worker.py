@@ -1,67 +1,60 @@
-"""The model and its KV cache on one device. No call waits for the device."""
-
-import math
+"""The model and its cache on one device. No call waits for the device."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.executors.builtin.decoding.draws import Draws, PromptLines
+from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.decoding.draws import PromptLines, SampleInputs
+from tokenmill.executors.builtin.device.cache import Cache
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS, Graphs
 from tokenmill.executors.builtin.device.sampler import Sampler
 from tokenmill.executors.builtin.device.transfer import Download, upload
-from tokenmill.executors.builtin.kernels import kernels_for
-from tokenmill.executors.builtin.kernels.operands import Batch
+from tokenmill.executors.builtin.kernels.operands import Batch, KvCache
 from tokenmill.executors.builtin.models.model import Model
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS, KvNeed, Layout, Table
 from tokenmill.executors.builtin.scheduling.step import Step
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes
 from tokenmill.job.sampling import Sampling
 
-_COPY_BYTES = 2**26  # of pages at a time
-
 
 class Worker:
-    def __init__(self, model: Model, sampling: Sampling, device: torch.device, table_shape: tuple[int, int]) -> None:
-        self.model, self.device = model, device
-        self.sampler = Sampler(model, sampling, device)
-        self.graphs: Graphs | None = None
-        shape = model.shape
-        rows = kernels_for(device).tile_rows(device, shape.kv_dtype, shape.head_dim, shape.group_size)
-        self.tile_sizes = TileSizes(*(count // shape.group_size for count in rows))
-        self.page_bytes = (
-            shape.num_layers * 2 * shape.num_kv_heads * PAGE_TOKENS * shape.head_dim * shape.kv_dtype.itemsize
-        )
-        self._page_table = torch.zeros(table_shape, dtype=torch.int32, device=device)
-        self._last_tokens = torch.zeros(table_shape[0], dtype=torch.int32, device=device)
-        self._lines = torch.empty(0)
-        self.allocate_pages(1, use_graphs=False)
+    """It starts with only the scratch page, which is enough to rehearse a step."""
 
-    def allocate_pages(self, num_pages: int, use_graphs: bool) -> None:
-        shape = self.model.shape
-        size = (shape.num_layers, 2, num_pages, self.page_bytes // shape.num_layers // 2)
-        if self.device.type == "cpu":
-            self._pool = torch.from_numpy(np.zeros(size, np.uint8))  # unlike torch's, these take no memory until used
-        else:
-            self._pool = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        self._pages = self._pool.view(shape.kv_dtype).view(*size[:3], shape.num_kv_heads, PAGE_TOKENS, shape.head_dim)
-        self._caches = self.model.layer_caches(self._pages)
-        self._history = torch.zeros((num_pages, PAGE_TOKENS), dtype=torch.int32, device=self.device)
-        self.graphs = Graphs(self._run_model, self.device) if use_graphs else None
+    def __init__(self, model: Model, layout: Layout, sampling: Sampling, device: torch.device) -> None:
+        self.model, self.layout, self.device = model, layout, device
+        self.sampler = Sampler(model, sampling, device)
+        self._lines, self._usage_on_device = torch.empty(0), model.expert_usage
+        self._expert_usage = np.zeros(2, np.int64)
+        self._next_usage: Download | None = None
+        self.allocate(1, 0, use_graphs=False)
+        sizes = [
+            kernels.tile_tokens(cache.values, need.heads // need.kv_heads)
+            for need, cache in zip(model.cache_needs, self._cache.layers, strict=True)
+            if isinstance(need, KvNeed) and isinstance(cache, KvCache)
+        ]
+        self.tile_sizes = TileSizes(*map(max, zip(*sizes or [(CHUNK_TOKENS, CHUNK_TOKENS)], strict=True)))
+
+    def allocate(self, num_pages: int, num_slots: int, use_graphs: bool) -> None:
+        """One more slot, all of whose pages are the scratch page, takes the padding tokens."""
+        self._cache = Cache(self.model, self.layout, num_pages, self.device)
+        self._page_table = torch.zeros((num_slots + 1, self.layout.columns), dtype=torch.int32, device=self.device)
+        self._last_tokens = torch.zeros(num_slots + 1, dtype=torch.int32, device=self.device)
+        self.graphs = Graphs(self._run_model, self.device, num_slots) if use_graphs else None
 
     def forward(self, step: Step) -> None:
         """Compute the step's lines, for `draw` and `score`."""
         cells, pages, kept = upload([step.table_cells, step.table_pages, step.kept], self.device)
         self._page_table.view(-1)[cells] = pages
-        by_token = [step.input_ids, step.positions, step.locations]
-        tiles = [step.shared_tiles, step.decode_tiles, step.prefill_tiles]
+        by_token = [step.input_ids, step.positions, step.slots]
+        tiles = [step.shared_tiles, step.decode_tiles, step.prefill_tiles, step.runs, step.chunks]
         if self.graphs is not None and len(step.input_ids) <= MAX_GRAPH_TOKENS:
             self._lines = self.graphs.run(by_token, tiles)[kept]
         else:
             self._lines = self._run_model(upload(by_token + tiles, self.device), kept)
 
-    def draw(self, draws: Draws) -> Download:
-        slots, drawn = self.sampler.draw(self._lines, draws, self._page_table, self._history)
+    def draw(self, draws: SampleInputs) -> Download:
+        slots, drawn = self.sampler.draw(self._lines, draws, self._page_table, self._cache.tokens)
         self._last_tokens[slots] = drawn[0][:, 0].clamp(min=0)
         return Download(*drawn)
 
@@ -70,21 +63,28 @@ class Worker:
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         """From each first page to its second. No page is both."""
-        sources, targets = upload(list(np.array(copies).T), self.device)
-        self._history[targets] = self._history[sources]
-        words, count = self._pool.view(torch.int64), math.ceil(_COPY_BYTES / self.page_bytes)
-        for some_sources, some_targets in zip(torch.split(sources, count), torch.split(targets, count), strict=True):
-            words[:, :, some_targets] = words[:, :, some_sources]
+        self._cache.copy(*upload(list(np.array(copies).T), self.device))
+
+    def counters(self) -> dict[str, float]:
+        """Those of experts lag by a step or two, so that nothing waits for them."""
+        counters: dict[str, float] = {"graph_steps": self.graphs.num_replays if self.graphs else 0}
+        if self._usage_on_device is None:
+            return counters
+        if self._next_usage and self._next_usage.has_arrived():
+            (self._expert_usage,), self._next_usage = self._next_usage.wait(), None
+        self._next_usage = self._next_usage or Download(self._usage_on_device.clone())
+        return counters | dict(zip(("experts_used", "experts_offered"), self._expert_usage.tolist(), strict=True))
 
     def close(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self.allocate_pages(1, use_graphs=False)
+        self.allocate(1, 0, use_graphs=False)
         del self.model, self.sampler
 
     def _run_model(self, inputs: list[Tensor], kept: Tensor | None = None) -> Tensor:
-        ids, positions, locations, shared_tiles, decode_tiles, prefill_tiles = inputs
+        ids, positions, slots, shared_tiles, decode_tiles, prefill_tiles, runs, chunks = inputs
         ids = torch.where(ids < 0, self._last_tokens[(-1 - ids).clamp(min=0)], ids)
-        self._history.view(-1)[locations] = ids
-        batch = Batch(ids, positions, locations, shared_tiles, decode_tiles, prefill_tiles, self._page_table)
-        return self.model.forward(batch, self._caches, kept)
+        tiles = (shared_tiles, decode_tiles, prefill_tiles, runs, chunks)
+        batch = Batch(ids, positions, slots, *tiles, self._page_table, self.tile_sizes)
+        self._cache.tokens.view(-1)[batch.locations(Table())] = ids
+        return self.model.forward(batch, self._cache.layers, kept)

@@ -1,45 +1,74 @@
 """Which models run, by which code and over how long a context, as told by their config.json."""
 
+from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import InvalidJob
+from tokenmill.executors.builtin.models.description import Description
+from tokenmill.executors.builtin.models.families import (
+    ACTIVATIONS,
+    FAMILIES,
+    MULTIMODAL,
+    Config,
+    activation_name,
+    rope_kind,
+)
+from tokenmill.executors.builtin.scheduling.layout import CONV_TAPS
 
-Config = dict[str, Any]
-
-LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+DECODER_TYPES = tuple(sorted({*FAMILIES, *MULTIMODAL}))
 # A list and not a rule, since a model can mix tokens in ways that no config shows. A test holds each to transformers.
-OTHER_TYPES = (
-    "apertus", "arcee", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3", "gemma3_text", "glm",
-    "glm4", "glm4_moe", "gpt2", "gpt_bigcode", "gpt_neox", "granite", "helium", "ministral", "mixtral", "olmo", "olmo2",
-    "olmo3", "phi", "phi3", "qwen3_moe", "seed_oss", "starcoder2",
-)  # fmt: skip
+OTHER_TYPES = ("apertus", "arcee", "cohere", "cohere2", "gpt2", "gpt_bigcode", "gpt_neox", "olmo", "phi", "starcoder2")
 
-_RECURRENT = "recurrent or linear-attention layers"
+_RECURRENT = "recurrent layers"
 _OBSTACLE_OF_KEY = {
     "is_encoder_decoder": "an encoder",
     "add_cross_attention": "cross-attention",
-    "use_bidirectional_attention": "attention that looks ahead",
     "alibi": "ALiBi",
     "attention_chunk_size": "chunked attention",
-    "kv_lora_rank": "latent attention",
     "conv_kernel": _RECURRENT,
     "mamba_d_state": _RECURRENT,
+    "hidden_size_per_layer_input": "embeddings for each layer",
+    "num_kv_shared_layers": "layers that share their keys and values",
 }
-_OBSTACLE_OF_TYPE = {"gpt_oss": "attention sinks", "bloom": "ALiBi", "mpt": "ALiBi", "rwkv": _RECURRENT}
-_ROPE_KINDS = ("default", "linear", "yarn", "llama3", "dynamic", "longrope")
-# Gemma 3's larger checkpoints state only what differs from these.
-_UNSTATED = {"gemma3": {"vocab_size": 262208, "max_position_embeddings": 131072}}
-
-
-def is_llama(config: Config) -> bool:
-    """Whether the fused decoder runs it. Transformers' code runs the others."""
-    rotates_all = all(part.get("partial_rotary_factor") in (None, 1) for part in (config, *_ropes(config)))
-    return config.get("model_type") in LLAMA_FAMILY and config.get("hidden_act", "silu") == "silu" and rotates_all
+_OBSTACLE_OF_TYPE = {"bloom": "ALiBi", "mpt": "ALiBi", "rwkv": _RECURRENT}
+_LAYER_KINDS = {"full_attention", "sliding_attention", "linear_attention"}
+_ROPE_KINDS = ("default", "linear", "yarn", "llama3", "dynamic", "longrope", "proportional")
+# Gemma's checkpoints may state only what differs from these.
+_UNSTATED = {
+    "gemma3_text": {"vocab_size": 262208, "max_position_embeddings": 131072},
+    "gemma4_text": {"hidden_size_per_layer_input": 256},
+}
 
 
 def text_config(config: Config) -> Config:
     """The language model's part, in a model that also takes images."""
-    return {**_UNSTATED.get(config.get("model_type", ""), {}), **(config.get("text_config") or config)}
+    model_type = config.get("model_type", "")
+    model_type += "_text" * (model_type in MULTIMODAL)
+    return {**_UNSTATED.get(model_type, {}), **(config.get("text_config") or config), "model_type": model_type}
+
+
+def has_description(config: Config) -> bool:
+    """Whether our decoder runs it. Transformers' code runs the others."""
+    config = text_config(config)
+    return config["model_type"] in FAMILIES and activation_name(config) in ACTIVATIONS
+
+
+def read_config(folder: Path) -> Any:
+    """As transformers reads it, with its defaults."""
+    import transformers
+
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each release has its own kinds for a config that it rejects
+        version = transformers.__version__
+        raise InvalidJob(f"transformers {version} cannot use {folder / 'config.json'}: {error}") from None
+
+
+def describe(folder: Path) -> Description:
+    whole = read_config(folder)
+    config = whole.get_text_config().to_dict()
+    config["tie_word_embeddings"] = getattr(whole, "tie_word_embeddings", config.get("tie_word_embeddings"))
+    return FAMILIES[config["model_type"]](config)
 
 
 def check_architecture(config: Config) -> None:
@@ -48,13 +77,13 @@ def check_architecture(config: Config) -> None:
         raise InvalidJob("engine.model: its config.json states no model_type")
     if obstacle := _obstacle(model_type, text_config(config)):
         fault = f"has {obstacle}, which the builtin backend cannot run"
-    elif model_type not in LLAMA_FAMILY + OTHER_TYPES:
-        fault = f"is not a type that the builtin backend runs: {', '.join(sorted(LLAMA_FAMILY + OTHER_TYPES))}"
+    elif model_type not in DECODER_TYPES + OTHER_TYPES:
+        fault = f"is not a type that the builtin backend runs: {', '.join(sorted(DECODER_TYPES + OTHER_TYPES))}"
     elif classes and not classes[0].endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
         raise InvalidJob(f"engine.model is a {classes[0]}, which has no head for tokens: name a causal language model")
     else:
         return
-    raise InvalidJob(f"engine.model: {model_type} {fault}. Name another model, or try engine.backend: trtllm")
+    raise InvalidJob(f"engine.model: {model_type} {fault}. Name another model, or try engine.backend: vllm")
 
 
 def settle_context(config: Config, stated: int, wanted: int | None) -> int:
@@ -62,24 +91,29 @@ def settle_context(config: Config, stated: int, wanted: int | None) -> int:
     longest, reason = stated, "its config.json allows no more"
     for rope in _ropes(config):
         original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
-        if _kind(rope) in ("linear", "yarn"):
+        if rope_kind(rope) in ("linear", "yarn"):
             longest = max(longest, int((original or stated) * (rope.get("factor") or 1)))
-        elif _kind(rope) in ("dynamic", "longrope"):
-            longest = (_kind(rope) == "longrope" and original) or stated
-            reason = f"beyond them its {_kind(rope)} RoPE changes with the length, so cached keys would be wrong"
+        elif rope_kind(rope) in ("dynamic", "longrope"):
+            longest = (rope_kind(rope) == "longrope" and original) or stated
+            reason = f"beyond them its {rope_kind(rope)} RoPE changes with the length, so cached keys would be wrong"
     if wanted is not None and wanted > longest:
         raise InvalidJob(f"engine.max_sequence_tokens: lower it to the model's {longest} tokens or fewer; {reason}")
     return wanted or min(stated, longest)
 
 
 def _obstacle(model_type: str, config: Config) -> str | None:
-    layers = sorted(set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"})
+    looks_ahead = (
+        config.get("use_bidirectional_attention") not in (None, False, "vision") or config.get("is_causal") is False
+    )
+    dims = {config.get(f"linear_{part}_head_dim", 128) for part in ("key", "value")}
+    is_odd = dims not in ({16}, {32}, {64}, {128}) or config.get("linear_conv_kernel_dim", 0) > CONV_TAPS
     found = [
         _OBSTACLE_OF_TYPE.get(model_type),
         *(obstacle for key, obstacle in _OBSTACLE_OF_KEY.items() if config.get(key)),
-        *(f"{kind} layers" for kind in layers),
-        *(f"RoPE of the kind {_kind(rope)}" for rope in _ropes(config) if _kind(rope) not in _ROPE_KINDS),
-        "attention that looks ahead" if config.get("is_causal") is False else None,
+        *(f"{kind} layers" for kind in sorted(set(config.get("layer_types") or ()) - _LAYER_KINDS)),
+        *(f"RoPE of the kind {rope_kind(rope)}" for rope in _ropes(config) if rope_kind(rope) not in _ROPE_KINDS),
+        "attention that looks ahead" if looks_ahead else None,
+        "linear attention of unusual sizes" if is_odd else None,
     ]
     return next(filter(None, found), None)
 
@@ -88,8 +122,3 @@ def _ropes(config: Config) -> list[Config]:
     """One for all layers, or one for each kind of layer."""
     stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
     return [part for part in stated.values() if isinstance(part, dict)] or [stated]
-
-
-def _kind(rope: Config) -> str:
-    """Phi-3's first configs call longrope su, or even yarn."""
-    return "longrope" if "long_factor" in rope else str(rope.get("rope_type") or rope.get("type") or "default")

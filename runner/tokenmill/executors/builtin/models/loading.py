@@ -1,45 +1,50 @@
 """Chooses the network for a checkpoint, and its precision."""
 
 import torch
-import transformers
 
+from tokenmill.checkpoint.adapter import cannot_merge
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.builtin.models.architectures import is_llama
-from tokenmill.executors.builtin.models.llama_loader import LlamaLoader
+from tokenmill.executors.builtin.models.adapter import Adapter
+from tokenmill.executors.builtin.models.architectures import describe, has_description, read_config
+from tokenmill.executors.builtin.models.decoder import Decoder
+from tokenmill.executors.builtin.models.loader import Loader
 from tokenmill.executors.builtin.models.model import Model
-from tokenmill.executors.builtin.models.precision import precision_of
+from tokenmill.executors.builtin.models.precision import dtype_name, precision_of
 from tokenmill.executors.builtin.models.shard import Shard
-from tokenmill.executors.builtin.models.weights import CheckpointWeights, RandomWeights
+from tokenmill.executors.builtin.models.weights import CheckpointWeights, RandomWeights, Weights
 from tokenmill.executors.protocol import Setup
 
+# Random layers make a sequence's tokens more and more alike, and so send them to the same few experts. Embeddings this
+# large outweigh that, and tokens are routed at least as widely as in a real model.
+_ROUTED_EMBEDDING_SPREAD = 8.0
 
-def load_model(setup: Setup, shard: Shard, context: int) -> Model:
+
+def load_model(setup: Setup, shard: Shard) -> Model:
     engine, folder, device = setup.engine, setup.model.folder, shard.device
-    dtype, precision = _dtype(setup, device), precision_of(setup)
-    if device.type == "cuda" and precision.uses_fp8 and torch.cuda.get_device_capability(device) < (8, 9):
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    dtype, precision = (
+        getattr(torch, dtype_name(setup.model_copy(update={"gpu_capability": capability}))),
+        precision_of(setup),
+    )
+    if capability and precision.uses_fp8 and capability < (8, 9):
         raise InvalidJob(f"FP8 needs an Ada, Hopper or newer GPU, and this is a {torch.cuda.get_device_name(device)}")
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # each release has its own kinds for a config that it rejects
-        version = transformers.__version__
-        raise InvalidJob(f"transformers {version} cannot use {folder / 'config.json'}: {error}") from None
-    if not is_llama(setup.model.config):
-        from tokenmill.executors.builtin.models.adapted import load_adapted
+    adapter = Adapter(setup.model.adapter_folder) if setup.model.adapter_folder else None
+    if not has_description(setup.model.config):
+        from tokenmill.executors.builtin.models.transformers_model import TransformersModel, load_network, merge_adapter
 
-        return load_adapted(config, None if engine.weights == "random" else folder, dtype, device)
-    weights = RandomWeights(device) if engine.weights == "random" else CheckpointWeights(folder, device)
-    return LlamaLoader(config, weights, shard, dtype, precision).load(context)
+        network = load_network(read_config(folder), None if engine.weights == "random" else folder, dtype, device)
+        if adapter:
+            merge_adapter(network, adapter)
+        return TransformersModel(network)
 
-
-def _dtype(setup: Setup, device: torch.device) -> torch.dtype:
-    name: str = setup.engine.dtype
-    if name == "auto" and device.type == "cpu":
-        name = "float32"
-    elif name == "auto":
-        stated = setup.model.config.get("dtype") or setup.model.config.get("torch_dtype")
-        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
-        name = (
-            "float16" if (stated == "float16" and not precision_of(setup).uses_fp8) or not has_bfloat16 else "bfloat16"
-        )
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+    model = describe(folder)
+    if adapter and model.is_tied and adapter.names & {"lm_head.weight", "model.embed_tokens.weight"}:
+        raise cannot_merge("it changes the head or the embeddings, which this model ties")
+    weights: Weights
+    if engine.weights == "checkpoint":
+        weights = CheckpointWeights(folder, device, precision.block, adapter)
+    elif model.sparsity > 1 and not model.is_tied:
+        weights = RandomWeights(device, model.norm_offset, _ROUTED_EMBEDDING_SPREAD)
+    else:
+        weights = RandomWeights(device, model.norm_offset)
+    return Decoder(Loader(model, weights, shard, dtype, precision, engine.expert_parallel))

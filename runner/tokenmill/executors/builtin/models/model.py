@@ -1,36 +1,27 @@
 """What the worker needs of a network."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tokenmill.executors.builtin.kernels.operands import Batch, LayerCache
-
-
-@dataclass(frozen=True)
-class Shape:
-    """Heads are those of this rank's shard."""
-
-    vocab_size: int
-    num_layers: int
-    num_kv_heads: int
-    group_size: int
-    """Query heads for each KV head."""
-    head_dim: int
-    dtype: torch.dtype
-    kv_dtype: torch.dtype
+from tokenmill.executors.builtin.kernels.operands import Batch, DeltaCache, KvCache
+from tokenmill.executors.builtin.scheduling.layout import KvNeed, StateNeed
 
 
 class Model(Protocol):
-    shape: Shape
+    vocab_size: int
+    dtype: torch.dtype
+    cache_needs: list[KvNeed | StateNeed]
+    """For each layer, of this rank's shard."""
+    free_tokens: int
+    """On a GPU, a step of this many tokens takes little longer than reading the weights does."""
+    expert_usage: Tensor | None
+    """Summed over layers and steps: the experts that got a token, and those that could have."""
 
-    def layer_caches(self, pages: Tensor) -> list[LayerCache]:
-        """Views of `pages`, which is [layer, keys or values, page, kv head, token, dim]."""
-
-    def forward(self, batch: Batch, caches: list[LayerCache], kept: Tensor | None) -> Tensor:
-        """Cache the batch's keys and values, and return the final hidden states of the `kept` tokens, or of all."""
+    def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor | None) -> Tensor:
+        """Add the batch to the caches, and return the final hidden states of the `kept` tokens, or of all."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """A new, contiguous [line, vocabulary] tensor."""

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from tokenmill.checkpoint.files import read_json
 from tokenmill.errors import InvalidJob
+from tokenmill.executors.limits import checkpoint_dtype
 from tokenmill.executors.protocol import Setup
 
 
@@ -15,6 +16,9 @@ class Precision:
     fp8_checkpoint: bool = False
     """The products whose weights the checkpoint holds in FP8 run in FP8. Without it, such weights are widened."""
     fp8_kv: bool = False
+    block: tuple[int, int] | None = None
+    """The outputs and inputs that share a scale, where the checkpoint has one for each block."""
+    mxfp4_experts: bool = False
 
     @property
     def uses_fp8(self) -> bool:
@@ -28,8 +32,16 @@ def precision_of(setup: Setup) -> Precision:
     return Precision(
         quantizes=engine.quantization == "fp8" or (fp8_products and engine.weights == "random"),
         fp8_checkpoint=fp8_products,
-        fp8_kv=engine.kv_dtype == "fp8" or _has_fp8_kv(scheme),
+        fp8_kv=engine.kv_dtype == "fp8" or (engine.kv_dtype == "auto" and _has_fp8_kv(scheme)),
+        block=_block(scheme),
+        mxfp4_experts=scheme.get("quant_method") == "mxfp4",
     )
+
+
+def dtype_name(setup: Setup) -> str:
+    """FP8 products give results that float16 may not hold, until each token's scale is applied."""
+    name = checkpoint_dtype(setup)
+    return "bfloat16" if name == "float16" and setup.engine.dtype == "auto" and precision_of(setup).uses_fp8 else name
 
 
 def quantization_scheme(setup: Setup) -> dict[str, Any]:
@@ -47,11 +59,18 @@ def _has_fp8_products(scheme: dict[str, Any]) -> bool:
         if scheme.get("quant_algo") not in (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
             _refuse(f"ModelOpt's {scheme['quant_algo']}")
         return scheme.get("quant_algo") is not None
-    if method not in ("fp8", "fbgemm_fp8"):
+    if method not in ("fp8", "fbgemm_fp8", "mxfp4"):
         _refuse(method or "a method that it does not name")
-    if scheme.get("weight_block_size"):
-        _refuse("FP8 that has a scale for each block of weights")
-    return True
+    return bool(method != "mxfp4")
+
+
+def _block(scheme: dict[str, Any]) -> tuple[int, int] | None:
+    roundings = [group.get("weights") or {} for group in (scheme.get("config_groups") or {}).values()]
+    stated = [scheme.get("weight_block_size"), *(rounding.get("block_structure") for rounding in roundings)]
+    blocks = {(block[0], block[1]) for block in stated if block}
+    if len(blocks) > 1 or any(inputs % 32 for _, inputs in blocks):
+        _refuse(f"FP8 in blocks of {' and '.join(f'{outputs} x {inputs}' for outputs, inputs in sorted(blocks))}")
+    return blocks.pop() if blocks else None
 
 
 def _compressed_tensors_has_fp8_products(scheme: dict[str, Any]) -> bool:
@@ -64,7 +83,7 @@ def _compressed_tensors_has_fp8_products(scheme: dict[str, Any]) -> bool:
         for part in ("weights", "input_activations"):
             if (rounding := group.get(part)) and not _is_fp8(rounding):
                 _refuse(f"compressed-tensors' {_type_name(rounding)} {part.replace('_', ' ')}")
-        if (strategy := (group.get("weights") or {}).get("strategy")) not in (None, "tensor", "channel"):
+        if (strategy := (group.get("weights") or {}).get("strategy")) not in (None, "tensor", "channel", "block"):
             _refuse(f"FP8 that has a scale for each {strategy} of weights")
     return bool(groups) and all(group.get("input_activations") for group in groups)
 
@@ -85,6 +104,6 @@ def _type_name(rounding: dict[str, Any]) -> str:
 
 def _refuse(what: str) -> NoReturn:
     raise InvalidJob(
-        f"engine.model is quantised with {what}, and the builtin backend reads only FP8 with a scale for each tensor "
-        "or channel. Name the unquantised model and set engine.quantization: fp8, or set engine.backend: trtllm"
+        f"engine.model is quantised with {what}, and the builtin backend reads only FP8 and gpt-oss's MXFP4. "
+        "Name the unquantised model and set engine.quantization: fp8, or set engine.backend: vllm"
     )

@@ -1,5 +1,6 @@
 """One rank's place in a tensor-parallel engine, and the collectives that join the ranks."""
 
+import os
 import socket
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,7 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 _LOOPBACK = "127.0.0.1"
-_PATIENCE = timedelta(days=365)  # followers wait as long as the leader is idle; a stuck engine is the rank's to end
+_BLOCK = 32
+_PATIENCE = timedelta(
+    days=365
+)  # ranks wait for each other to load, and for an idle leader; a stuck engine is its replica's to end
 
 
 @dataclass(frozen=True)
@@ -20,9 +24,20 @@ class Shard:
     size: int = 1
 
     def part(self, length: int) -> slice:
-        """This rank's share. Where `length` does not divide, the last shares are short."""
-        share = -(-length // self.size)
-        return slice(min(self.rank * share, length), min((self.rank + 1) * share, length))
+        """This rank's share. It begins and ends where a block of rounded weights may, if that leaves each rank some."""
+        unit = _BLOCK if length % _BLOCK == 0 and length >= _BLOCK * self.size else 1
+        return slice(*(length // unit * rank // self.size * unit for rank in (self.rank, self.rank + 1)))
+
+    def heads(self, count: int) -> slice:
+        """This rank's share. Where ranks outnumber the heads, several hold the same one."""
+        return slice(count * self.rank // self.size, -(-count * (self.rank + 1) // self.size))
+
+    def split(self, outer_size: int) -> tuple["Shard", "Shard"]:
+        """Two shares that together make this one: of the experts, say, and of each one's width."""
+        inner_size = self.size // outer_size
+        return Shard(self.device, self.rank // inner_size, outer_size), Shard(
+            self.device, self.rank % inner_size, inner_size
+        )
 
     def sum(self, partial: Tensor) -> Tensor:
         if self.size > 1:
@@ -33,10 +48,12 @@ class Shard:
         """Put each rank's `part(length)` of the columns side by side."""
         if self.size == 1:
             return columns
-        columns = torch.nn.functional.pad(columns, (0, -(-length // self.size) - columns.shape[1]))
+        shares = [Shard(self.device, rank, self.size).part(length) for rank in range(self.size)]
+        widths = [share.stop - share.start for share in shares]
+        columns = torch.nn.functional.pad(columns, (0, max(widths) - columns.shape[1]))
         parts = [torch.empty_like(columns) for _ in range(self.size)]
         dist.all_gather(parts, columns)
-        return torch.cat(parts, 1)[:, :length].contiguous()
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def least(self, value: int) -> int:
         values = torch.tensor([value])
@@ -63,8 +80,9 @@ def join_shards(size: int, num_nodes: int, uses_gpu: bool) -> Shard:
     if uses_gpu:
         device = torch.device("cuda", rank % ranks_per_node % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        if torch.cuda.device_count() >= ranks_per_node:  # NCCL refuses two ranks on one GPU
-            backend = "cpu:gloo,cuda:nccl"
+        backend = "cpu:gloo,cuda:nccl"
+        if torch.cuda.device_count() < ranks_per_node:  # NCCL lets ranks share a GPU only if it takes them for hosts
+            os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{rank}"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     return Shard(device, rank, size)
 
@@ -83,5 +101,5 @@ def _meet(size: int, num_nodes: int) -> tuple[int, Any]:
         descriptor = listener.detach()
     host, port = world.bcast(address)
     MPI.Finalize()  # now, as a killed process would leave its shared memory behind
-    store = dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    store = dist.TCPStore(host, port, size, is_master=rank == 0, timeout=_PATIENCE, master_listen_fd=descriptor)  # type: ignore[attr-defined]
     return rank, store

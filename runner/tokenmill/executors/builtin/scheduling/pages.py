@@ -1,44 +1,34 @@
-"""The allocator of KV pages, which is also the prefix cache."""
+"""The allocator of pages, which also finds them again by name."""
 
-import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
-PAGE_TOKENS = 16
 SCRATCH_PAGE = 0  # never allocated: padding tokens write here
 
 Ints = NDArray[np.int32]
-
-
-def page_digests(tokens: Ints) -> list[bytes]:
-    """A name for each full page, which stands for all tokens up to its end."""
-    digests, state = [], hashlib.sha256()
-    for page in tokens[: len(tokens) - len(tokens) % PAGE_TOKENS].reshape(-1, PAGE_TOKENS):
-        state.update(page.data)
-        digests.append(state.digest())
-    return digests
+Indices = NDArray[np.intp]
 
 
 class PagePool:
-    """A page is held by sequences, or idle (held by none but still findable by its digest), or blank."""
+    """A page is held by sequences, or idle (held by none but still findable by its name), or blank."""
 
     def __init__(self, num_pages: int) -> None:
         self.capacity = num_pages - 1
         self.holders = np.zeros(num_pages, np.int32)
         self._blank = list(range(num_pages - 1, SCRATCH_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # next to be evicted first
-        self._page_by_digest: dict[bytes, int] = {}
-        self._digest_by_page: dict[int, bytes] = {}
+        self._page_by_name: dict[bytes, int] = {}
+        self._name_by_page: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def allocate(self, count: int) -> list[int]:
-        pages = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+    def allocate(self, count: int) -> Ints:
+        pages = np.array([self._blank.pop() if self._blank else self._evict() for _ in range(count)], np.int32)
         self.holders[pages] = 1
         return pages
 
@@ -48,30 +38,30 @@ class PagePool:
         self.holders[pages] += times
 
     def release(self, pages: Ints) -> None:
-        """Let go of one sequence's pages. Its last are evicted first, as they are useless without the earlier ones."""
-        self.holders[pages] -= 1
-        for page in pages[self.holders[pages] == 0][::-1].tolist():
-            if page in self._digest_by_page:
+        """Once for each time that it is listed. The last are evicted first, as they are useless without the earlier."""
+        np.subtract.at(self.holders, pages, np.int32(1))
+        for page in dict.fromkeys(pages[self.holders[pages] == 0][::-1].tolist()):
+            if page in self._name_by_page:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
 
-    def publish(self, pages: Ints, digests: Sequence[bytes]) -> None:
+    def publish(self, pages: Ints, names: Iterable[bytes]) -> None:
         """Make held pages findable. It is enough that their tokens are scheduled: a layer writes before it reads."""
-        for page, digest in zip(pages.tolist(), digests, strict=True):
-            if self._page_by_digest.setdefault(digest, page) == page:
-                self._digest_by_page[page] = digest
+        for page, name in zip(pages.tolist(), names, strict=True):
+            if self._page_by_name.setdefault(name, page) == page:
+                self._name_by_page[page] = name
 
-    def find(self, digests: Sequence[bytes]) -> Ints:
-        """The pages of the longest cached prefix."""
+    def find(self, names: Iterable[bytes]) -> Ints:
+        """Their pages, up to the first that is missing."""
         pages = []
-        for digest in digests:
-            if (page := self._page_by_digest.get(digest)) is None:
+        for name in names:
+            if (page := self._page_by_name.get(name)) is None:
                 break
             pages.append(page)
         return np.array(pages, np.int32)
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        del self._page_by_digest[self._digest_by_page.pop(page)]
+        del self._page_by_name[self._name_by_page.pop(page)]
         return page

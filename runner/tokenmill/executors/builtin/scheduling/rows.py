@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.executors.batches import Request
-from tokenmill.executors.builtin.scheduling.pages import Ints, page_digests
+from tokenmill.executors.builtin.scheduling.pages import Ints
+from tokenmill.executors.builtin.scheduling.prefixes import page_digests
 
 NO_TOKENS = np.zeros(0, np.int32)
 

@@ -1,16 +1,21 @@
 """Chooses each step's work: a token for every sequence that is decoding, then as much prefill as fits."""
 
+import math
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS, Ints
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
+from tokenmill.executors.builtin.scheduling.prefixes import Prefix, PrefixCache, page_digests
 from tokenmill.executors.builtin.scheduling.rows import Row, Sequence
-from tokenmill.executors.builtin.scheduling.slots import Indices, Slots
+from tokenmill.executors.builtin.scheduling.slots import Slots
 
 PRODUCT_TILE_TOKENS = 128  # a GPU's matrix product costs as much for a part of this many tokens as for all
+_PACE_SLACK = 1.1
+_LEAST_SNAPSHOT_SAVING = 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Policy:
     chunked_prefill: bool = True
     optimistic: bool = True
     """Reserve pages for answers of the length seen so far, and not of `max_tokens`."""
+    free_tokens: int = 0
+    """A step of this many tokens takes little longer than a step of one."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,11 @@ class Scheduler:
         self.slots, self.policy = slots, policy
         self.num_waiting = 0
         self.counters: Counter[str] = Counter()
-        self._pool = slots.pool
+        self._pool, self._layout = slots.pool, slots.layout
+        self._prefixes = PrefixCache(slots.pool, slots.layout)
+        self._takes_snapshots = policy.prefix_reuse and slots.layout.state_pages > 0
+        self._snapshot_positions: list[int] = []  # of the cohort that is prefilling
+        self._restores: list[tuple[Ints, Ints]] = []  # snapshots, held until they are copied, and where they go
         self._waiting: deque[list[Sequence]] = deque()  # cohorts: sequences of one row that hold the same tokens
         self._prefilling: list[Sequence] = []  # the youngest cohort, while its prefill spans steps
         self._budget_used = 1.0  # the share of `max_tokens` that answers have lately taken
@@ -53,30 +64,49 @@ class Scheduler:
     def add(self, row: Row) -> None:
         self._waiting.append(list(row.sequences))
         self.num_waiting += len(row.sequences)
+        if self._takes_snapshots:
+            self._prefixes.expect(row.page_digests)
 
     def can_hold(self, row: Row) -> bool:
         """Whether the row could finish with the engine to itself. Samples take turns, but beams run together."""
-        width = len(row.sequences) if row.is_beam_search else 1
-        num_prompt = len(row.request.input_ids)
-        own_pages = int(_pages_for(num_prompt, row.request.max_tokens)) - num_prompt // PAGE_TOKENS
-        return width <= len(self.slots.ticket) and num_prompt // PAGE_TOKENS + width * own_pages <= self._pool.capacity
+        layout, num_prompt = self._layout, len(row.request.input_ids)
+        num_pages = int(_pages_for(num_prompt, row.request.max_tokens))
+        if not row.is_beam_search:
+            return layout.pages_alone(num_pages) <= self._pool.capacity
+        width, num_common = len(row.sequences), num_prompt // PAGE_TOKENS
+        needed = layout.pages_alone(num_common) + width * self._own_pages(num_pages - num_common)
+        return width <= len(self.slots.ticket) and needed <= self._pool.capacity
 
     def schedule(self) -> tuple[Indices, list[Prefill]]:
         """The slots that decode and the prefills. All of it now counts as scheduled."""
-        decoding = self._schedule_decoding()
-        room = self.policy.max_batch_tokens - len(decoding)
-        spare_pages = self._pool.num_free - self._reserved_pages() if self._waiting else 0
-        prefills = []
+        if self._layout.window_tables:
+            self.slots.slide_windows()
+        decoding, prefills = self._schedule_decoding(), list[Prefill]()
+        if not self._waiting and not self._prefilling:
+            return decoding, prefills
+        spare_pages, step_tokens = self._look_ahead()
+        room = step_tokens - len(decoding)
         while room > 0:
             if not self._prefilling:
                 if not self._waiting or (claimed := self._admit(spare_pages, room)) is None:
                     break
                 spare_pages -= claimed
-            prefills.append(self._schedule_prefill(room))
-            room -= prefills[-1].end - prefills[-1].start
+            if prefill := self._schedule_prefill(room):
+                prefills.append(prefill)
+                room -= prefill.end - prefill.start
+            if self._prefilling:
+                break
         return decoding, prefills
 
+    def take_restores(self) -> list[tuple[int, int]]:
+        """The pages to copy before the step that was just scheduled."""
+        restores, self._restores = self._restores, []
+        for snapshot, _ in restores:
+            self._pool.release(snapshot)
+        return [pair for snapshot, state in restores for pair in zip(snapshot.tolist(), state.tolist(), strict=True)]
+
     def finish(self, slot: int) -> Sequence:
+        self._publish_answer(slot)
         sequence = self.slots.vacate(slot)
         self._num_finished += 1
         used = len(sequence.tokens) / max(sequence.row.request.max_tokens, 1)
@@ -87,6 +117,8 @@ class Scheduler:
         """Forget rows, whether they run or wait."""
         for row in rows:
             self._vacate(row.sequences)
+            if self._takes_snapshots and row.started_at is None:
+                self._prefixes.stop_expecting(row.page_digests)
         self._waiting = deque(cohort for cohort in self._waiting if cohort[0].row not in rows)
         self.num_waiting = sum(map(len, self._waiting))
 
@@ -95,7 +127,7 @@ class Scheduler:
         while True:
             decoding = slots.ready_to_decode()
             growing = decoding[slots.num_scheduled[decoding] == slots.num_pages[decoding] * PAGE_TOKENS]
-            if len(growing) <= self._pool.num_free:
+            if len(growing) * (1 + len(self._layout.window_tables)) <= self._pool.num_free:
                 break
             self._preempt(slots.sequences[int(slots.ticket.argmax())])
         slots.add_page(growing)
@@ -126,27 +158,60 @@ class Scheduler:
         expected = np.minimum(np.maximum(typical, num_generated + PAGE_TOKENS), max_tokens)
         return np.asarray(_pages_for(num_prompt, expected), np.int32)
 
-    def _reserved_pages(self) -> int:
-        slots, running = self.slots, np.flatnonzero(self.slots.ticket)
-        expected = self._expected_pages(
-            slots.num_prompt[running], slots.num_generated[running], slots.max_tokens[running]
+    def _own_pages(self, main_pages: int) -> int:
+        return main_pages + int(self._layout.window_pages(main_pages)) + self._layout.state_pages
+
+    def _look_ahead(self) -> tuple[int, int]:
+        """The pages that running sequences are not expected to need, and the tokens that this step should have."""
+        slots, policy, running = self.slots, self.policy, np.flatnonzero(self.slots.ticket)
+        num_prompt, held, borrowed = slots.num_prompt[running], slots.num_pages[running], slots.num_borrowed[running]
+        expected = np.maximum(
+            self._expected_pages(num_prompt, slots.num_generated[running], slots.max_tokens[running]), held
         )
-        return int(np.maximum(expected - slots.num_pages[running], 0).sum())
+        reserved = (expected - held).sum()
+        if self._layout.window_tables:
+            own_now = -(-slots.num_scheduled[running] // PAGE_TOKENS) - np.maximum(
+                borrowed, slots.window_start[running]
+            )
+            own_now = np.maximum(own_now, 0) * len(self._layout.window_tables)
+            reserved += np.maximum(self._layout.window_pages(expected - borrowed) - own_now, 0).sum()
+        spare_pages = self._pool.num_free - int(reserved)
+
+        full_batch = min(
+            len(slots.ticket), len(running) * self._pool.capacity / max(self._pool.capacity - spare_pages, 1)
+        )
+        if not 0 < full_batch < policy.free_tokens or not policy.chunked_prefill:
+            return spare_pages, policy.max_batch_tokens
+        # Decoding leaves tokens free, so prompts go in no faster than keeps the batch full: for each answer's worth of
+        # tokens, a prompt's worth. Then every step carries some, instead of a few steps all.
+        prompt_tokens = np.maximum(num_prompt - borrowed * PAGE_TOKENS, 0).sum()
+        answer_tokens = np.maximum(slots.max_tokens[running] * self._budget_used, 1).sum()
+        pace = max(policy.free_tokens, full_batch * (1 + _PACE_SLACK * prompt_tokens / answer_tokens))
+        return spare_pages, min(policy.max_batch_tokens, math.ceil(pace / PRODUCT_TILE_TOKENS) * PRODUCT_TILE_TOKENS)
 
     def _admit(self, spare_pages: int, room: int) -> int | None:
-        """Seat as much of the next cohort as fits, and return the pages that this takes or reserves."""
-        cohort = self._waiting[0]
+        """Start as much of the next cohort as fits, and return the pages that this takes or reserves."""
+        cohort, layout = self._waiting[0], self._layout
         row, num_generated = cohort[0].row, len(cohort[0].tokens)
         num_prompt = len(row.request.input_ids)
         length = num_prompt + num_generated
         reusable = row.first_logits if row.needs_prompt_scores else length - 1  # the cache holds no logits
-        cached = self._pool.find(row.page_digests[: reusable // PAGE_TOKENS] if self.policy.prefix_reuse else [])
-        if not self.policy.chunked_prefill and not num_generated and length - len(cached) * PAGE_TOKENS > room:
+        digests = row.page_digests[: reusable // PAGE_TOKENS] if self.policy.prefix_reuse else []
+        prefix = self._prefixes.find(digests)
+        num_cached, num_full = len(prefix.main), length // PAGE_TOKENS
+        if not self.policy.chunked_prefill and not num_generated and length - num_cached * PAGE_TOKENS > room:
             return None
 
-        common_pages = length // PAGE_TOKENS - int(np.count_nonzero(self._pool.holders[cached]))
-        own_pages = int(self._expected_pages(num_prompt, num_generated, row.request.max_tokens)) - length // PAGE_TOKENS
-        count = min(len(cohort), self.slots.num_free, (spare_pages - common_pages) // max(own_pages, 1))
+        idle_pages = sum(int(np.count_nonzero(self._pool.holders[pages] == 0)) for pages in prefix)
+        common_pages = idle_pages + num_full - num_cached + int(layout.window_pages(num_full - num_cached))
+        own_pages = self._own_pages(
+            int(self._expected_pages(num_prompt, num_generated, row.request.max_tokens)) - num_full
+        )
+        count = min(
+            len(cohort),
+            self.slots.num_free,
+            (min(spare_pages, self._pool.num_free) - common_pages) // max(own_pages, 1),
+        )
         fewest = len(cohort) if row.is_beam_search else 1
         if (count < fewest and self.slots.sequences) or self._would_waste_a_tile(spare_pages):
             return None
@@ -156,31 +221,78 @@ class Scheduler:
         if not cohort:
             self._waiting.popleft()
         self.num_waiting -= count
-        self.slots.occupy(self._prefilling, cached)
-        if row.started_at is None:
-            row.started_at, row.num_reused_tokens = time.monotonic(), len(cached) * PAGE_TOKENS
+        self._start(row, prefix, digests)
         return common_pages + count * own_pages
 
-    def _would_waste_a_tile(self, spare_pages: int) -> bool:
-        """Whether one more sequence would start a tile of the products that the spare pages cannot half fill."""
-        num_tiles, rest = divmod(len(self.slots.sequences), PRODUCT_TILE_TOKENS)
-        return num_tiles > 1 and not rest and spare_pages < (self._pool.capacity - spare_pages) / num_tiles / 2
+    def _start(self, row: Row, prefix: Prefix, digests: list[bytes]) -> None:
+        start, is_new = len(prefix.main) * PAGE_TOKENS, row.started_at is None
+        if is_new:
+            row.started_at, row.num_reused_tokens = time.monotonic(), start
+        if self._takes_snapshots:
+            if is_new:
+                self._prefixes.stop_expecting(row.page_digests)
+            # The step ends at a snapshot, which wastes its free tokens.
+            least_saving = max(self.policy.free_tokens, _LEAST_SNAPSHOT_SAVING)
+            self._snapshot_positions = self._prefixes.plan_snapshots(digests, start, least_saving)
+        self._pool.hold(prefix.snapshot)
+        slots = self.slots.occupy(self._prefilling, prefix)
+        if len(prefix.snapshot):
+            self._restores.append((prefix.snapshot, self.slots.state_pages(slots[0])))
 
-    def _schedule_prefill(self, room: int) -> Prefill:
+    def _would_waste_a_tile(self, spare_pages: int) -> bool:
+        """Whether the batch is a whole number of tiles, two or more, and spare pages would not half fill another."""
+        num_tiles, rest = divmod(len(self.slots.sequences), PRODUCT_TILE_TOKENS)
+        if num_tiles < 2 or rest or len(self.slots.sequences) < self.policy.free_tokens:
+            return False
+        pages_per_tile = (self._pool.capacity - spare_pages) / num_tiles
+        return spare_pages < pages_per_tile / 2
+
+    def _schedule_prefill(self, room: int) -> Prefill | None:
+        """The next part of it, unless the windows have no pages for any."""
         first = self._prefilling[0]
         slots = np.array([sequence.slot for sequence in self._prefilling])
         tokens = np.concatenate([first.row.request.input_ids, first.tokens])
         start = int(self.slots.num_scheduled[slots[0]])
-        prefill = Prefill(first.row, slots, tokens, start, min(len(tokens), start + room))
-        self.slots.num_scheduled[slots] = prefill.end
-        self.counters["prefill_tokens"] += prefill.end - start
-        if self.policy.prefix_reuse:
-            digests = first.row.page_digests[start // PAGE_TOKENS : prefill.end // PAGE_TOKENS]
-            self._pool.publish(self.slots.page_table[slots[0], start // PAGE_TOKENS :][: len(digests)], digests)
-        if prefill.is_last:
-            self.slots.copy_last_page(slots[0], slots[1:])
+        end = min(len(tokens), start + room, *self._snapshot_positions[:1])
+        if num_tables := len(self._layout.window_tables):
+            free_pages = self._pool.num_free // num_tables - (len(slots) - 1) * bool(len(tokens) % PAGE_TOKENS)
+            if (end := min(end, (-(-start // PAGE_TOKENS) + free_pages) * PAGE_TOKENS)) <= start:
+                return None
+            self.slots.add_window_pages(slots[0], start, end)
+
+        self.slots.num_scheduled[slots] = end
+        self.counters["prefill_tokens"] += end - start
+        self._publish(slots[0], first.row.page_digests[: end // PAGE_TOKENS], start // PAGE_TOKENS)
+        if end in self._snapshot_positions[:1]:
+            self._take_snapshot(slots[0], first.row.page_digests[self._snapshot_positions.pop(0) // PAGE_TOKENS - 1])
+        if end == len(tokens):
+            if len(slots) > 1:
+                self.slots.fan_out(slots[0], slots[1:])
             self._prefilling = []
-        return prefill
+        return Prefill(first.row, slots, tokens, start, end)
+
+    def _publish(self, slot: int, digests: list[bytes], start: int) -> None:
+        """The slot's pages that have these digests, from page `start` on."""
+        if self.policy.prefix_reuse and start < len(digests):
+            main = self.slots.page_table[slot, start : len(digests)]
+            self._prefixes.publish(digests[start:], main, self.slots.window_pages(slot, start, len(digests)))
+
+    def _publish_answer(self, slot: int) -> None:
+        """A later turn of the same chat begins with it."""
+        row = self.slots.sequences[slot].row
+        if self.policy.prefix_reuse and not row.is_beam_search:
+            tokens = np.concatenate([row.request.input_ids, self.slots.generated(slot)])[
+                : self.slots.num_scheduled[slot]
+            ]
+            self._publish(slot, page_digests(tokens, row.page_digests), len(row.page_digests))
+
+    def _take_snapshot(self, slot: int, digest: bytes) -> None:
+        if self._pool.num_free >= self._layout.state_pages:
+            pages = self._pool.allocate(self._layout.state_pages)
+            self.slots.copy_pages(self.slots.state_pages(slot), pages)
+            self._prefixes.publish_snapshot(digest, pages)
+            self._pool.release(pages)
+            self.counters["snapshots"] += 1
 
 
 def _pages_for(num_prompt: Ints | int, num_output: Ints | int) -> Ints:

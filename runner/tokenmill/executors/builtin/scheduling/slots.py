@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS, Ints, PagePool
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, Layout
+from tokenmill.executors.builtin.scheduling.pages import SCRATCH_PAGE, Indices, Ints, PagePool
+from tokenmill.executors.builtin.scheduling.prefixes import Prefix
 from tokenmill.executors.builtin.scheduling.rows import Sequence
-
-Indices = NDArray[np.intp]
+from tokenmill.executors.builtin.scheduling.tiles import cut_runs
 
 _OPTIONS = np.dtype(
     [
@@ -25,31 +26,39 @@ class Slots:
     scheduled position yields a token, which is in flight until it counts as generated.
     """
 
-    def __init__(self, count: int, max_pages: int, pool: PagePool) -> None:
-        self.pool = pool
+    def __init__(self, count: int, layout: Layout, pool: PagePool) -> None:
+        self.layout, self.pool = layout, pool
         self.sequences: dict[int, Sequence] = {}
         self.ticket = np.zeros(count, np.int64)  # order of admission; 0 where free. It tells a slot's tenants apart.
         self.num_prompt = np.zeros(count, np.int32)
         self.num_prefill = np.zeros(count, np.int32)
         self.num_scheduled = np.zeros(count, np.int32)
         self.num_generated = np.zeros(count, np.int32)
-        self.num_pages = np.zeros(count, np.int32)
+        self.num_pages = np.zeros(count, np.int32)  # in the main table
+        self.num_borrowed = np.zeros(count, np.int32)  # of those, the leading ones that another sequence computed
+        self.window_start = np.zeros(count, np.int32)  # the window tables have no page before this one
         self.max_tokens = np.zeros(count, np.int32)
         self.seed = np.zeros(count, np.uint64)
         self.options = np.zeros(count, _OPTIONS)
         self.tokens = np.zeros((count, 64), np.int32)  # widens with the longest answer
-        self.page_table = np.zeros((count, max_pages), np.int32)
+        self.page_table = np.zeros((count, layout.columns), np.int32)
         self._free = list(range(count - 1, -1, -1))
         self._next_ticket = 1
         self._changed_cells: list[Indices] = []
         self._page_copies: list[tuple[int, int]] = []
+        self._window_columns = np.array([table.first_column for table in layout.window_tables], np.intp)
+        self._window_mask = layout.window_tables[0].mask if layout.window_tables else 0
+        self._state_columns = np.arange(layout.columns)[layout.state_columns]
 
     @property
     def num_free(self) -> int:
         return len(self._free)
 
-    def occupy(self, cohort: list[Sequence], cached_pages: Ints) -> Indices:
-        """Seat sequences that hold the same tokens. They share the full pages, and each has a last one of its own."""
+    def occupy(self, cohort: list[Sequence], prefix: Prefix) -> Indices:
+        """Give slots to sequences that hold the same tokens. The first computes them, and `fan_out` serves the others.
+
+        They share the full pages, and each has a last one of its own.
+        """
         row, tokens = cohort[0].row, cohort[0].tokens
         request, sampling = row.request, row.request.sampling
         slots = np.array([self._free.pop() for _ in cohort])
@@ -59,7 +68,7 @@ class Slots:
         self._next_ticket += len(slots)
         length = len(request.input_ids) + len(tokens)
         self.num_prompt[slots], self.num_prefill[slots] = len(request.input_ids), length
-        self.num_scheduled[slots], self.num_generated[slots] = len(cached_pages) * PAGE_TOKENS, len(tokens)
+        self.num_scheduled[slots], self.num_generated[slots] = len(prefix.main) * PAGE_TOKENS, len(tokens)
         self.max_tokens[slots] = request.max_tokens
         self.seed[slots] = [sequence.seed for sequence in cohort]
         self.options[slots] = (
@@ -70,29 +79,54 @@ class Slots:
         )
         self.tokens[slots, : len(tokens)] = tokens
 
-        self.pool.hold(cached_pages, len(slots))  # first, so that allocating cannot evict them
-        new_pages = np.array(self.pool.allocate(length // PAGE_TOKENS - len(cached_pages)), np.int32)
+        num_cached, num_full = len(prefix.main), length // PAGE_TOKENS
+        self.pool.hold(prefix.main, len(slots))  # first, so that allocating cannot evict them
+        self.pool.hold(prefix.window)
+        new_pages = self.pool.allocate(num_full - num_cached)
         self.pool.hold(new_pages, len(slots) - 1)
-        self._map_leading_pages(slots, np.concatenate([cached_pages, new_pages]))
-        self.num_pages[slots] = length // PAGE_TOKENS
-        if length % PAGE_TOKENS:
-            self.add_page(slots)
+        self._map(slots[:, None], np.arange(num_full), np.concatenate([prefix.main, new_pages]))
+        self.num_pages[slots], self.num_borrowed[slots] = -(-length // PAGE_TOKENS), num_full
+        self.num_borrowed[slots[0]] = num_cached
+        self._map_new(slots[:, None], np.append(np.arange(num_full, self.num_pages[slots[0]]), self._state_columns))
+        if self.layout.window_tables:
+            self.window_start[slots] = start = self.layout.window_start(num_cached * PAGE_TOKENS)
+            self._map(slots[0], self._ring(np.arange(start, num_cached)).ravel(), prefix.window)
         return slots
 
     def vacate(self, slot: int) -> Sequence:
         """Free a slot at once. A step in flight may still use it, but the device runs steps in order."""
         sequence = self.sequences.pop(slot)
         sequence.slot, sequence.tokens = None, self.generated(slot).copy()
+        if self.layout.columns > self.layout.main_columns:
+            self._unmap(slot, slice(self.layout.main_columns, None))
         self.pool.release(self.page_table[slot, : self.num_pages[slot]])
         self.ticket[slot] = 0
         self._free.append(slot)
         return sequence
 
     def add_page(self, slots: Indices) -> None:
-        cells = slots * self.page_table.shape[1] + self.num_pages[slots]
-        self.page_table.flat[cells] = self.pool.allocate(len(slots))
-        self._changed_cells.append(cells)
+        """In every table."""
+        self._map_new(slots[:, None], np.hstack([self.num_pages[slots, None], self._ring(self.num_pages[slots])]))
         self.num_pages[slots] += 1
+
+    def add_window_pages(self, slot: int, start: int, end: int) -> None:
+        """For positions that a prefill is about to compute."""
+        self._map_new(slot, self._ring(np.arange(-(-start // PAGE_TOKENS), -(-end // PAGE_TOKENS))))
+
+    def window_pages(self, slot: int, start: int, end: int) -> Ints:
+        """[page, table], for those from page `start` to `end` that are still held."""
+        return np.asarray(self.page_table[slot, self._ring(np.arange(max(start, int(self.window_start[slot])), end))])
+
+    def slide_windows(self) -> None:
+        """Let go of the pages that no position yet to be scheduled will see."""
+        slots = np.flatnonzero(self.ticket)
+        starts = self.layout.window_start(self.num_scheduled[slots])
+        runs, offsets, _ = cut_runs(starts - self.window_start[slots], 1)
+        self._unmap(slots[runs, None], self._ring(self.window_start[slots[runs]] + offsets))
+        self.window_start[slots] = starts
+
+    def state_pages(self, slot: int) -> Ints:
+        return self.page_table[slot, self.layout.state_columns]
 
     def add_token(self, slots: Indices, tokens: Ints) -> None:
         if self.num_generated[slots].max(initial=0) == self.tokens.shape[1]:
@@ -103,21 +137,27 @@ class Slots:
     def generated(self, slot: int) -> Ints:
         return self.tokens[slot, : self.num_generated[slot]]
 
-    def copy_last_page(self, source: int, targets: Indices) -> None:
-        """Have the device give the targets the keys and values of the page that the source is still filling."""
-        index, filled = divmod(int(self.num_scheduled[source]), PAGE_TOKENS)
-        if filled:
-            page = int(self.page_table[source, index])
-            self._page_copies += [(page, target) for target in self.page_table[targets, index].tolist()]
+    def fan_out(self, source: int, targets: Indices) -> None:
+        """Once a cohort's tokens are scheduled, have the device give its other sequences what they cannot share."""
+        num_full, filled = divmod(int(self.num_scheduled[source]), PAGE_TOKENS)
+        if self.layout.window_tables:
+            self._share(source, targets, self._ring(np.arange(self.window_start[source], num_full)).ravel())
+            self._map_new(targets[:, None], self._ring(np.arange(num_full, num_full + bool(filled))).ravel())
+        self._copy_own_pages(source, targets)
 
     def fork(self, source: int, target: int) -> None:
         """Make one beam a copy of another of the same length."""
         num_full = self.num_scheduled[source] // PAGE_TOKENS
-        self.pool.hold(self.page_table[source, :num_full])
-        self.pool.release(self.page_table[target, :num_full])
-        self._map_leading_pages(np.array([target]), self.page_table[source, :num_full])
-        self.copy_last_page(source, np.array([target]))
+        shared = np.append(np.arange(num_full), self._ring(np.arange(self.window_start[source], num_full)))
+        replaced = self.page_table[target, shared]
+        self._share(source, np.array([target]), shared)
+        self.pool.release(replaced)
+        self._copy_own_pages(source, np.array([target]))
         self.generated(target)[:] = self.generated(source)
+
+    def copy_pages(self, sources: Ints, targets: Ints) -> None:
+        """After the step that is being scheduled."""
+        self._page_copies += zip(sources.tolist(), targets.tolist(), strict=True)
 
     def has_token_in_flight(self, slots: Indices | slice) -> NDArray[np.bool_]:
         return np.asarray(self.num_scheduled[slots] >= self.num_prompt[slots] + self.num_generated[slots])
@@ -140,6 +180,32 @@ class Slots:
         copies, self._page_copies = self._page_copies, []
         return copies
 
-    def _map_leading_pages(self, slots: Indices, pages: Ints) -> None:
-        self.page_table[slots, : len(pages)] = pages
-        self._changed_cells.append((slots[:, None] * self.page_table.shape[1] + np.arange(len(pages))).ravel())
+    def _ring(self, page_numbers: Indices | Ints) -> Indices:
+        """[page, table]: their columns in the window tables."""
+        return np.asarray(self._window_columns + (page_numbers[:, None] & self._window_mask))
+
+    def _map(self, slots: Indices | int, columns: Indices, pages: Ints) -> None:
+        self.page_table[slots, columns] = pages
+        self._changed_cells.append((slots * self.page_table.shape[1] + columns).ravel())
+
+    def _map_new(self, slots: Indices | int, columns: Indices) -> None:
+        cells = np.broadcast(slots, columns)
+        self._map(slots, columns, self.pool.allocate(cells.size).reshape(cells.shape))
+
+    def _unmap(self, slots: Indices | int, columns: Indices | slice) -> None:
+        """The device need not learn of it, as it reads those cells no more."""
+        pages = self.page_table[slots, columns]
+        self.pool.release(pages[pages != SCRATCH_PAGE])
+        self.page_table[slots, columns] = SCRATCH_PAGE
+
+    def _share(self, source: int, targets: Indices, columns: Indices) -> None:
+        self.pool.hold(self.page_table[source, columns], len(targets))
+        self._map(targets[:, None], columns, self.page_table[source, columns])
+
+    def _copy_own_pages(self, source: int, targets: Indices) -> None:
+        """The state, and in every table the page that the source is still filling."""
+        num_full, filled = divmod(int(self.num_scheduled[source]), PAGE_TOKENS)
+        last = np.arange(num_full, num_full + bool(filled))
+        columns = np.concatenate([last, self._ring(last).ravel(), self._state_columns])
+        pages = self.page_table[targets[:, None], columns]
+        self.copy_pages(np.tile(self.page_table[source, columns], len(targets)), pages.ravel())

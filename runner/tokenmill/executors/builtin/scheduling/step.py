@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS, Ints
+from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS
+from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 from tokenmill.executors.builtin.scheduling.scheduler import Prefill
-from tokenmill.executors.builtin.scheduling.slots import Indices, Slots
+from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes, cut_runs, decoding_tiles, make_tiles
 
 
@@ -17,11 +18,14 @@ class Step:
     input_ids: Ints
     """A token still in flight is written as `-1 - slot`: the device has it."""
     positions: Ints
-    locations: Ints
-    """Where each token's key and value go: page * PAGE_TOKENS + offset."""
+    slots: Ints
     shared_tiles: Ints
     decode_tiles: Ints
     prefill_tiles: Ints
+    runs: Ints
+    """For layers with a state: a tile for each whole prefill, whose `start` is its first position."""
+    chunks: Ints
+    """The same, cut into tiles of CHUNK_TOKENS."""
     kept: Ints
     """The tokens whose logits are wanted. Their final hidden states are the step's lines."""
     table_cells: Indices
@@ -49,20 +53,26 @@ def build_step(slots: Slots, decoding: Indices, prefills: list[Prefill], sizes: 
     prefill_slots, starts, ends = np.array([(p.slots[0], p.start, p.end) for p in prefills], np.intp).reshape(-1, 3).T
     lengths = ends - starts
     first_tokens = len(decoding) + np.cumsum(lengths) - lengths
-    runs, offsets, counts = cut_runs(lengths, sizes.prefill)
-    tiles = make_tiles(first_tokens[runs] + offsets, counts, prefill_slots[runs], 0, starts[runs] + offsets + counts)
 
+    def cut(tile_size: int) -> Ints:
+        runs, offsets, counts = cut_runs(lengths, tile_size)
+        return make_tiles(first_tokens[runs] + offsets, counts, prefill_slots[runs], 0, starts[runs] + offsets + counts)
+
+    tiles = cut(sizes.prefill)
+    runs = chunks = tiles[:0]
+    if slots.layout.state_pages:
+        runs, chunks = make_tiles(first_tokens, lengths, prefill_slots, starts, ends), cut(CHUNK_TOKENS)
     token_runs, token_offsets, _ = cut_runs(lengths, 1)
-    positions = np.concatenate([decode_positions, starts[token_runs] + token_offsets], dtype=np.int32)
-    pages = slots.page_table[np.concatenate([decoding, prefill_slots[token_runs]]), positions // PAGE_TOKENS]
     kept, readout = _plan_readout(slots, decoding, prefills)
     step = Step(
         np.concatenate([decode_ids, *(p.tokens[p.start : p.end] for p in prefills)], dtype=np.int32),
-        positions,
-        pages * PAGE_TOKENS + positions % PAGE_TOKENS,
+        np.concatenate([decode_positions, starts[token_runs] + token_offsets], dtype=np.int32),
+        np.concatenate([decoding, prefill_slots[token_runs]], dtype=np.int32),
         shared_tiles,
         decode_tiles,
         tiles[np.argsort(-tiles[:, 4], kind="stable")],  # longest first, so that none is left running alone
+        runs,
+        chunks,
         kept,
         *slots.take_table_changes(),
     )

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS, Ints
-from tokenmill.executors.builtin.scheduling.slots import Indices
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 
 # Costs, in units of one sequence reading one cached token.
 _SHARED_TILE_COST = 2  # for each token of the prefix
@@ -21,14 +21,16 @@ class TileSizes:
     prefill: int
 
 
-def make_tiles(first_token: Indices, num_tokens: Indices | int, slot: Indices, start: Ints | int, end: Ints) -> Ints:
+def make_tiles(
+    first_token: Indices, num_tokens: Indices | int, slot: Indices, start: Indices | Ints | int, end: Indices | Ints
+) -> Ints:
     """A tile is a run of the step's tokens that attends to positions `start` to `end` of one slot's pages."""
     return np.stack(np.broadcast_arrays(first_token, num_tokens, slot, start, end), axis=1).astype(np.int32)
 
 
-def cut_runs(lengths: Indices, tile_size: int) -> tuple[Indices, Indices, Indices]:
+def cut_runs(lengths: Indices | Ints, tile_size: int) -> tuple[Indices, Indices, Indices]:
     """For each tile that the runs are cut into: its run, its offset in the run, and its length."""
-    counts = -(-lengths // tile_size)
+    counts = -(-lengths.astype(np.intp) // tile_size)
     runs = np.repeat(np.arange(len(lengths)), counts)
     offsets = (np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]) * tile_size
     return runs, offsets, np.minimum(lengths[runs] - offsets, tile_size)

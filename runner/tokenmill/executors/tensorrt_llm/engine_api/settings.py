@@ -97,7 +97,7 @@ def _contradictions(engine: Engine, built: BuiltEngine) -> dict[str, str]:
     facts = {
         "dtype": (engine.dtype == built.dtype, built.dtype),
         "quantization": ("FP8" in built.quantization, built.quantization),
-        "kv_dtype": (built.kv_quantization == "FP8", built.kv_quantization),
+        "kv_dtype": (built.kv_quantization == "FP8" and engine.kv_dtype == "fp8", built.kv_quantization),
         "tensor_parallel": (engine.tensor_parallel == built.tensor_parallel, built.tensor_parallel),
         "pipeline_parallel": (engine.pipeline_parallel == built.pipeline_parallel, built.pipeline_parallel),
     }

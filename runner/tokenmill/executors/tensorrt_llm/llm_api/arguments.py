@@ -57,6 +57,8 @@ def check_job(setup: Setup) -> None:
     reasons = _sampling_faults(setup)
     if engine.device == "cpu":
         reasons["engine.device"] = "TensorRT-LLM runs only on GPUs"
+    if engine.kv_dtype == "model":
+        reasons["engine.kv_dtype"] = "it takes the checkpoint's type for the cache, or fp8"
     if engine.dtype != (stored := stored_dtype(setup.model) or "type"):
         reasons["engine.dtype"] = f"it keeps the checkpoint's {stored}"
     if not is_fp8(setup.model):

@@ -12,7 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.executors.builtin.kernels.operands import FP8, Batch, LayerCache, Scoring
+from tokenmill.executors.builtin.kernels.fused.layer import ceil_power_of_2, has_large_shared_memory
+from tokenmill.executors.builtin.kernels.operands import FP8, PLAIN, Batch, Form, KvCache, Scoring
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
 
 class Launch(NamedTuple):
@@ -33,70 +35,86 @@ class Launches(NamedTuple):
 
 
 _SPARSE_PROGRAMS = 3072
-_HOPPER_SHARED_BYTES = 200_000
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @functools.cache
 def _launches(device: torch.device, kv_dtype: torch.dtype, dim: int, group: int) -> Launches:
-    """Timed on an H100. All fit in the 99 KiB of shared memory that smaller GPUs have."""
-    rows, head_bytes = max(16, triton.next_power_of_2(group)), triton.next_power_of_2(dim) * max(kv_dtype.itemsize, 2)
-    shared_bytes = (
-        torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
-    )
+    """Timed on an H100. Smaller GPUs get launches that fit in their 99 KiB of shared memory."""
+    rows, is_large = min(max(16, ceil_power_of_2(group)), 64), has_large_shared_memory(device)
     stages = 5 if kv_dtype == FP8 else 3  # the page table's look-up takes a stage from every load
-    if head_bytes > 256 or kv_dtype == torch.float32:
-        wide, narrow = Launch(max(rows, 64 if head_bytes <= 512 else 16), 32, 4, 2), Launch(rows, 32, 4, 2)
+    if kv_dtype == torch.float32 or (dim > 128 and not is_large):
+        wide, narrow = Launch(64 if dim <= 128 else 16, 32 if dim <= 256 else 16, 4, 2), Launch(16, 16, 4, 2)
         return Launches(wide, wide, narrow, narrow)
+    if dim > 256:
+        wide, narrow = Launch(64, 32, 8, 3), Launch(min(rows, 32), 32, 4, 3)
+        return Launches(wide, wide, narrow, narrow)
+    if dim > 128:
+        return Launches(Launch(64, 32, 4, 3), Launch(128, 64, 8, 3), Launch(rows, 32, 2, 3), Launch(rows, 64, 4, 3))
     return Launches(
-        shared=Launch(max(rows, 64), 64, 4, stages),
+        shared=Launch(64, 64, 4, stages),
         prefill=Launch(128, 32 if dim > 64 else 64, 4, stages),
         decode=Launch(rows, 32, 1, stages),
-        sparse_decode=Launch(rows, 128 if shared_bytes > _HOPPER_SHARED_BYTES else 64, 4, stages),
+        sparse_decode=Launch(rows, 128 if is_large else 64, 4, stages),
     )
 
 
-def tile_rows(device: torch.device, kv_dtype: torch.dtype, dim: int, group: int) -> tuple[int, int]:
-    launches = _launches(device, kv_dtype, dim, group)
-    return launches.shared.rows, launches.prefill.rows
+def tile_tokens(values: Tensor, group: int) -> tuple[int, int]:
+    launches = _launches(values.device, values.dtype, values.shape[3], group)
+    # Where a program's rows are no whole number of tokens, several programs share a tile and waste less.
+    shared, prefill = (rows // group if rows % group <= rows // 16 else 16 for rows, *_ in launches[:2])
+    return shared, prefill
 
 
 def attend(
-    queries: Tensor, batch: Batch, cache: LayerCache, scoring: Scoring, fp8_scale: float | None = None
+    queries: Tensor,
+    batch: Batch,
+    cache: KvCache,
+    scoring: Scoring,
+    form: Form = PLAIN,
+    gates: Tensor | None = None,
+    latent_queries: Tensor | None = None,
 ) -> Tensor:
     num_tokens, num_heads, dim = queries.shape
-    _, num_kv_heads, page_size, _ = cache.keys.shape
+    _, num_kv_heads, _, value_dim = cache.values.shape
     group = num_heads // num_kv_heads
-    launches = _launches(queries.device, cache.keys.dtype, dim, group)
-    attended = queries.new_empty((num_tokens, num_heads * dim), dtype=queries.dtype if fp8_scale is None else FP8)
+    launches = _launches(queries.device, cache.keys.dtype, value_dim, group)
+    attended = queries.new_empty((num_tokens, num_heads * value_dim), dtype=form.dtype(queries.dtype))
     partials = queries.new_empty(attended.shape)  # what shared tiles leave for decode tiles to go on from
     log_sums = queries.new_empty((num_tokens, num_heads), dtype=torch.float32)
 
-    def run(tiles: Tensor, launch: Launch, kind: str) -> None:
+    def run(tiles: Tensor, most_tokens: int, launch: Launch, kind: str) -> None:
         if len(tiles):
-            _attend[(len(tiles) * num_kv_heads,)](
-                queries, cache.keys, cache.values, attended, tiles, batch.positions, batch.page_table,
-                partials, log_sums,
-                scoring.scale * cache.key_scale * math.log2(math.e), cache.value_scale / (fp8_scale or 1.0),
-                queries.stride(0), batch.page_table.stride(0), kind, scoring.window, scoring.softcap,
-                num_kv_heads, group, dim, page_size, launch.rows, launch.columns, max(32, triton.next_power_of_2(dim)),
-                num_warps=launch.warps, num_stages=launch.stages,
+            parts = -(-most_tokens * group // launch.rows)
+            _attend[(len(tiles) * num_kv_heads * parts,)](
+                queries, latent_queries, cache.keys, cache.values, gates, scoring.sinks, attended, partials, log_sums,
+                tiles, batch.page_table, batch.page_table.stride(0), *cache.table, cache.keys.stride(0),
+                scoring.scale * cache.key_scale * math.log2(math.e), cache.value_scale / cache.key_scale,
+                cache.value_scale / (form.scale or 1.0),
+                *queries.stride()[:2], kind, scoring.window, scoring.softcap, num_kv_heads, group, dim, value_dim,
+                PAGE_TOKENS, parts, launch.rows, launch.columns, num_warps=launch.warps, num_stages=launch.stages,
             )  # fmt: skip
 
-    is_sparse = len(batch.decode_tiles) * num_kv_heads <= _SPARSE_PROGRAMS
-    run(batch.shared_tiles, launches.shared, "shared")
-    run(batch.decode_tiles, launches.sparse_decode if is_sparse else launches.decode, "decode")
-    run(batch.prefill_tiles, launches.prefill, "prefill")
+    sizes, is_sparse = batch.tile_sizes, len(batch.decode_tiles) * num_kv_heads <= _SPARSE_PROGRAMS
+    if not scoring.window:
+        run(batch.shared_tiles, sizes.shared, launches.shared, "shared")
+    run(batch.decode_tiles, 1, launches.sparse_decode if is_sparse else launches.decode, "decode")
+    run(batch.prefill_tiles, sizes.prefill, launches.prefill, "prefill")
     return attended
 
 
+@triton.constexpr_function
+def _block(width, least=32):
+    return max(least, 1 << (width - 1).bit_length())
+
+
 @triton.jit
-def _load_rows(base_ptr, rows, is_wanted, MASKED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _load_rows(base_ptr, starts, is_wanted, MASKED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     offsets = tl.arange(0, BLOCK)[None, :]
     if MASKED or WIDTH != BLOCK:
-        loaded = tl.load(base_ptr + rows[:, None] * WIDTH + offsets, is_wanted[:, None] & (offsets < WIDTH), 0.0)
+        loaded = tl.load(base_ptr + starts[:, None] + offsets, is_wanted[:, None] & (offsets < WIDTH), 0.0)
     else:
-        loaded = tl.load(base_ptr + rows[:, None] * WIDTH + offsets)
+        loaded = tl.load(base_ptr + starts[:, None] + offsets)
     return loaded
 
 
@@ -109,26 +127,33 @@ def _weigh(weighted, decay, weights, values):
 
 @triton.jit
 def _accumulate(
-    weighted, peak, total, queries, remainders, positions, keys_ptr, values_ptr, pages_ptr, start, end, scale,
+    weighted, peak, total, queries, remainders, latent_queries, positions, pages, start, end, scale,
     MASKED: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PAIRED: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Online softmax, in base 2, over positions `start` to `end`."""
+    keys_ptr, values_ptr, cells_ptr, ring_mask, page_stride = pages
     for first in range(start, end, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
         is_cached = columns < end
-        pages = tl.load(pages_ptr + columns // PAGE, is_cached, 0) if MASKED else tl.load(pages_ptr + columns // PAGE)
-        rows = pages.to(tl.int64) * (KV_HEADS * PAGE) + columns % PAGE
-        keys = tl.trans(_load_rows(keys_ptr, rows, is_cached, MASKED, DIM, BLOCK_DIM).to(queries.dtype))
+        cells = cells_ptr + (columns // PAGE & ring_mask if WINDOW > 0 else columns // PAGE)
+        numbers = (tl.load(cells, is_cached, 0) if MASKED else tl.load(cells)).to(tl.int64)
+        keys = _load_rows(keys_ptr, numbers * page_stride + columns % PAGE * DIM, is_cached, MASKED, DIM, _block(DIM))
+        keys = tl.trans(keys.to(queries.dtype))
         if PAIRED:
             pairs_ptr = values_ptr.to(tl.pointer_type(tl.uint16))
-            values = _load_rows(pairs_ptr, rows, is_cached, MASKED, DIM // 2, BLOCK_DIM // 2)
+            starts = numbers * tl.multiple_of(page_stride // 2, 8) + columns % PAGE * (VALUE_DIM // 2)
+            values = _load_rows(pairs_ptr, starts, is_cached, MASKED, VALUE_DIM // 2, _block(VALUE_DIM) // 2)
         else:
-            values = _load_rows(values_ptr, rows, is_cached, MASKED, DIM, BLOCK_DIM)
+            starts = numbers * page_stride + columns % PAGE * VALUE_DIM
+            values = _load_rows(values_ptr, starts, is_cached, MASKED, VALUE_DIM, _block(VALUE_DIM))
 
         scores = tl.dot(queries, keys, input_precision="ieee")
         if remainders is not None:
             scores = tl.dot(remainders, keys, scores)
+        if latent_queries is not None:
+            values = values.to(latent_queries.dtype)
+            scores = tl.dot(latent_queries, tl.trans(values), scores, input_precision="ieee")
         factor = scale
         if SOFTCAP > 0:
             factor = SOFTCAP * LOG2_E
@@ -152,37 +177,42 @@ def _accumulate(
     return weighted, peak, total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_stride", "first_column", "ring_mask"])
 def _attend(
-    queries_ptr, keys_ptr, values_ptr, attended_ptr, tiles_ptr, positions_ptr, table_ptr, partials_ptr, log_sums_ptr,
-    scale, output_factor,
-    QUERY_STRIDE: tl.constexpr, TABLE_STRIDE: tl.constexpr,
-    KIND: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    queries_ptr, latent_queries_ptr, keys_ptr, values_ptr, gates_ptr, sinks_ptr, attended_ptr, partials_ptr,
+    log_sums_ptr, tiles_ptr, table_ptr, table_stride, first_column, ring_mask, page_stride,
+    scale, latent_factor, output_factor,
+    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KIND: tl.constexpr, WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PAGE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    tile_ptr = tiles_ptr + tl.program_id(0) // KV_HEADS * 5
-    kv_head = tl.program_id(0) % KV_HEADS
+    tile_ptr = tiles_ptr + tl.program_id(0) // (KV_HEADS * PARTS) * 5
+    kv_head, first_row = tl.program_id(0) // PARTS % KV_HEADS, tl.program_id(0) % PARTS * ROWS
     first_token, num_tokens, slot = tl.load(tile_ptr), tl.load(tile_ptr + 1), tl.load(tile_ptr + 2)
     start, end = tl.load(tile_ptr + 3), tl.load(tile_ptr + 4)
-    if num_tokens == 0:
+    if first_row >= num_tokens * GROUP:
         return
 
-    rows = tl.arange(0, ROWS)
+    rows = first_row + tl.arange(0, ROWS)
     is_real = rows // GROUP < num_tokens
-    tokens = first_token + rows // GROUP
+    tokens = (first_token + rows // GROUP).to(tl.int64)
     heads = kv_head * GROUP + rows % GROUP
-    outputs = tokens * (KV_HEADS * GROUP) + heads
-    queries = _load_rows(queries_ptr, tokens * (QUERY_STRIDE // DIM) + heads, is_real, True, DIM, BLOCK_DIM)
-    positions = end - num_tokens + rows // GROUP
-    if KIND == "shared":
-        positions = tl.load(positions_ptr + tokens, is_real, end)
+    inputs, outputs = tokens * TOKEN_STRIDE + heads * HEAD_STRIDE, tokens * (KV_HEADS * GROUP) + heads
+    queries = _load_rows(queries_ptr, inputs, is_real, True, DIM, _block(DIM))
+    first_position = end if KIND == "shared" else end - num_tokens  # a shared prefix lies before all its tokens
+    positions = first_position + rows // GROUP
 
     STORED: tl.constexpr = keys_ptr.dtype.element_ty
     # A warp cannot transpose single bytes as it loads them, so it reads FP8 values in pairs: even dims, then odd.
-    PAIRED: tl.constexpr = STORED.is_fp8() and KIND == "decode"
-    remainders = None
-    if PAIRED:
+    PAIRED: tl.constexpr = STORED.is_fp8() and KIND == "decode" and latent_queries_ptr is None
+    remainders, latent_queries = None, None
+    if latent_queries_ptr is not None:
+        latent_queries = _load_rows(
+            latent_queries_ptr, outputs * VALUE_DIM, is_real, True, VALUE_DIM, _block(VALUE_DIM)
+        )
+        if STORED.is_fp8():
+            queries, latent_queries = queries.to(tl.float16), (latent_queries * latent_factor).to(tl.float16)
+    elif PAIRED:
         queries = queries.to(tl.float16)  # FP8 widens to float16 in one instruction, to bfloat16 in several
     elif STORED.is_fp8():
         # With many rows it is faster to leave the keys in FP8, and write the queries as the sum of two FP8 terms.
@@ -192,41 +222,45 @@ def _attend(
         queries = exact.to(STORED)
         remainders = (exact - queries.to(tl.float32)).to(STORED)
 
-    half = tl.zeros((ROWS, BLOCK_DIM // 2), tl.float32)
-    weighted = (half, half) if PAIRED else tl.zeros((ROWS, BLOCK_DIM), tl.float32)
+    half = tl.zeros((ROWS, _block(VALUE_DIM) // 2), tl.float32)
+    weighted = (half, half) if PAIRED else tl.zeros((ROWS, _block(VALUE_DIM)), tl.float32)
     peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, since a window can hide all of a tile from a row
     total = tl.zeros((ROWS,), tl.float32)
-    keys_ptr += kv_head * PAGE * DIM
-    values_ptr += kv_head * PAGE * DIM
-    pages_ptr = table_ptr + slot.to(tl.int64) * TABLE_STRIDE
+    cells_ptr = table_ptr + slot.to(tl.int64) * table_stride + first_column
+    pages = keys_ptr + kv_head * PAGE * DIM, values_ptr + kv_head * PAGE * VALUE_DIM, cells_ptr, ring_mask, page_stride
     has_prefix = start > 0
     if WINDOW > 0:
-        start = tl.maximum(start, tl.maximum(tl.min(positions) - WINDOW + 1, 0) // PAGE * PAGE)
+        start = tl.maximum(first_position - WINDOW + 1, 0) // PAGE * PAGE
     elif KIND != "decode":
-        seen_by_all = (end if KIND == "shared" else end - num_tokens + 1) // COLUMNS * COLUMNS
+        seen_by_all = tl.minimum(first_position + 1, end) // COLUMNS * COLUMNS
         weighted, peak, total = _accumulate(
-            weighted, peak, total, queries, remainders, positions, keys_ptr, values_ptr, pages_ptr, 0, seen_by_all,
-            scale, False, WINDOW, SOFTCAP, PAIRED, KV_HEADS, DIM, PAGE, COLUMNS, BLOCK_DIM,
+            weighted, peak, total, queries, remainders, latent_queries, positions, pages, 0, seen_by_all, scale,
+            False, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS,
         )  # fmt: skip
         start = seen_by_all
     weighted, peak, total = _accumulate(
-        weighted, peak, total, queries, remainders, positions, keys_ptr, values_ptr, pages_ptr,
-        tl.multiple_of(start, PAGE), end, scale, True, WINDOW, SOFTCAP, PAIRED, KV_HEADS, DIM, PAGE, COLUMNS, BLOCK_DIM,
+        weighted, peak, total, queries, remainders, latent_queries, positions, pages, tl.multiple_of(start, PAGE),
+        end, scale, True, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS,
     )  # fmt: skip
     if PAIRED:
         weighted = tl.interleave(weighted[0], weighted[1])
 
     total = tl.maximum(total, 1e-30)
     attended, log_sum = weighted * (1 / total)[:, None], peak + tl.log2(total)
-    if KIND == "decode":  # noqa: SIM102 (settled when compiling, unlike the next)
+    if KIND == "decode" and WINDOW == 0:  # noqa: SIM102 (settled when compiling, unlike the next)
         if has_prefix:
-            prefix = _load_rows(partials_ptr, outputs, is_real, True, DIM, BLOCK_DIM)
-            prefix_share = tl.sigmoid((tl.load(log_sums_ptr + outputs, is_real, 0.0) - log_sum) / LOG2_E)
-            attended += prefix_share[:, None] * (prefix - attended)
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
-    inside = is_real[:, None] & (dims < DIM)
+            prefix = _load_rows(partials_ptr, outputs * VALUE_DIM, is_real, True, VALUE_DIM, _block(VALUE_DIM))
+            lead = tl.load(log_sums_ptr + outputs, is_real, 0.0) - log_sum
+            attended += tl.sigmoid(lead / LOG2_E)[:, None] * (prefix - attended)
+            log_sum += tl.maximum(lead, 0) + tl.log2(1 + tl.exp2(-tl.abs(lead)))
+    dims = tl.arange(0, _block(VALUE_DIM))[None, :]
+    inside = is_real[:, None] & (dims < VALUE_DIM)
     if KIND == "shared":
-        tl.store(partials_ptr + outputs[:, None] * DIM + dims, attended, inside)
+        tl.store(partials_ptr + outputs[:, None] * VALUE_DIM + dims, attended, inside)
         tl.store(log_sums_ptr + outputs, log_sum, is_real)
     else:
-        tl.store(attended_ptr + outputs[:, None] * DIM + dims, attended * output_factor, inside)
+        if sinks_ptr is not None:
+            attended *= tl.sigmoid(log_sum / LOG2_E - tl.load(sinks_ptr + heads))[:, None]
+        if gates_ptr is not None:  # they lie as the queries do
+            attended *= tl.sigmoid(_load_rows(gates_ptr, inputs, is_real, True, DIM, _block(DIM)).to(tl.float32))
+        tl.store(attended_ptr + outputs[:, None] * VALUE_DIM + dims, attended * output_factor, inside)

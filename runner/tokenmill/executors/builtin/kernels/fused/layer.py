@@ -3,90 +3,140 @@
 # Triton gives a kernel's annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.executors.builtin.kernels.operands import FP8, FP8_MAX, Batch, HeadNorms, LayerCache
+from tokenmill.executors.builtin.kernels.operands import PLAIN, Batch, Form, HeadNorms, Join, KvCache, Scaled
+from tokenmill.executors.builtin.models.description import Activation
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
 
 def add_norm(
-    residual: Tensor,
-    update: Tensor,
-    weight: Tensor,
-    eps: float,
-    update_scales: Tensor | None = None,
-    fp8_scale: float | None = None,
-    peaks: Tensor | None = None,
-) -> Tensor:
+    residual: Tensor, update: Scaled | None, join: Join, weight: Tensor | None, eps: float, form: Form = PLAIN
+) -> Scaled:
     num_tokens, width = residual.shape
-    normed = torch.empty_like(residual, dtype=residual.dtype if fp8_scale is None else FP8)
-    block = triton.next_power_of_2(width)
+    normed, block = allocate(residual, width, form), ceil_power_of_2(width)
     _add_norm[(num_tokens,)](
-        residual, update, update_scales, weight, normed, peaks, eps, 1 / (fp8_scale or 1.0), width, block,
-        num_warps=_warps_for(block, 16),
+        residual, *(update or (None, None)), join.norm, weight, *normed,
+        join.update_factor, join.total_factor, eps, 1 / (form.scale or 1.0), residual.stride(0), width, block,
+        num_warps=warps_for(block, 16),
     )  # fmt: skip
     return normed
 
 
-def gate(gate_up: Tensor, fp8: bool = False, input_scales: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    num_tokens, width = len(gate_up), gate_up.shape[1] // 2
-    gated = gate_up.new_empty((num_tokens, width), dtype=FP8 if fp8 else gate_up.dtype)
-    peaks = gate_up.new_empty((num_tokens, 1), dtype=torch.float32) if fp8 else None
-    block = triton.next_power_of_2(width) if fp8 else 2048  # a token's peak needs its whole row in one program
-    _gate[(num_tokens, triton.cdiv(width, block))](
-        gate_up, input_scales, gated, peaks, FP8_MAX, width, block, num_warps=_warps_for(block, 32 if fp8 else 16)
-    )
-    return gated, peaks
+def gate(gate_up: Tensor, scales: Tensor | None, activation: Activation, form: Form = PLAIN) -> Scaled:
+    width = gate_up.shape[1] // 2
+    gated = allocate(gate_up, width, form)
+    block = ceil_power_of_2(width) if form.per_token else 2048  # a token's peak needs its whole row in one program
+    _gate[(len(gate_up), -(-width // block))](
+        gate_up, scales, *gated, 1 / (form.scale or 1.0), *activation, width, block,
+        num_warps=warps_for(block, 32 if form.per_token else 16),
+    )  # fmt: skip
+    return gated
+
+
+def quantize(values: Tensor, form: Form) -> Scaled:
+    return Scaled(values) if form.scale is None else add_norm(values, None, Join(), None, 0.0, form)
 
 
 def rotate_and_cache(
-    qkv: Tensor, batch: Batch, cache: LayerCache, rotations: Tensor | None, norms: HeadNorms | None = None
-) -> Tensor:
-    _, num_kv_heads, page_size, dim = cache.keys.shape
-    num_heads = qkv.shape[1] - 2 * num_kv_heads
-    _rotate_and_cache[(len(qkv),)](
-        qkv, batch.positions, batch.locations, rotations, norms and norms.query, norms and norms.key,
-        cache.keys, cache.values, norms.eps if norms else 0.0, 1 / cache.key_scale, 1 / cache.value_scale,
-        num_heads, num_kv_heads, dim, page_size,
-        triton.next_power_of_2(num_heads), triton.next_power_of_2(num_kv_heads), triton.next_power_of_2(dim // 2),
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    cache: KvCache,
+    rotations: Tensor | None,
+    norms: HeadNorms,
+) -> None:
+    (num_tokens, num_heads, dim), (_, num_kv_heads, value_dim) = queries.shape, values.shape
+    _rotate_and_cache[(num_tokens,)](
+        queries, keys, values, batch.locations(cache.table), rotations, norms.query, norms.key, norms.value,
+        cache.keys, cache.values, cache.keys.stride(0), norms.eps, 1 / cache.key_scale, 1 / cache.value_scale,
+        *queries.stride()[:2], keys.stride(0), values.stride(0), PAGE_TOKENS,
+        0 if rotations is None else rotations.shape[1] // 2, num_heads, num_kv_heads, dim, value_dim,
+        num_warps=warps_for(ceil_power_of_2(num_heads * dim), 32, least=4),
     )  # fmt: skip
-    return qkv[:, :num_heads]
 
 
-def _warps_for(block: int, elements_per_thread: int) -> int:
-    return max(1, min(32, block // (32 * elements_per_thread)))
+def ceil_power_of_2(number: int) -> int:
+    """Triton's own takes microseconds, which add up over a step's launches."""
+    return 1 << (number - 1).bit_length()
+
+
+@functools.cache
+def has_large_shared_memory(device: torch.device) -> bool:
+    """As Hopper has, and the GPUs for data centres after it."""
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor > 200_000
+
+
+def warps_for(block: int, elements_per_thread: int, least: int = 1) -> int:
+    return max(least, min(32, block // (32 * elements_per_thread)))
+
+
+def allocate(like: Tensor, width: int, form: Form) -> Scaled:
+    peaks = like.new_empty((len(like), 1), dtype=torch.float32) if form.per_token else None
+    return Scaled(like.new_empty((len(like), width), dtype=form.dtype(like.dtype)), peaks)
+
+
+@triton.jit
+def store_token(values, inside, values_ptr, peak_ptr, inverse_scale):
+    """One token's values, in the form that `allocate` was given."""
+    if peak_ptr is not None:
+        peak = tl.maximum(tl.max(tl.abs(values)), 1e-12)
+        tl.store(peak_ptr + tl.program_id(0), peak)
+        inverse_scale /= peak
+    tl.store(values_ptr, values * inverse_scale, inside)
+
+
+@triton.jit
+def activate(gates, ups, NAME: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr):
+    if NAME == "clamped":
+        gates, ups = tl.minimum(gates, LIMIT), tl.clamp(ups, -LIMIT, LIMIT) + 1
+        openness = tl.sigmoid(ALPHA * gates)
+    elif NAME == "silu":
+        openness = tl.sigmoid(gates)
+    elif NAME == "gelu_tanh":
+        openness = tl.sigmoid(1.5957691216057308 * (gates + 0.044715 * gates * gates * gates))
+    else:
+        openness = 0.5 + 0.5 * tl.erf(gates * 0.7071067811865476)
+    return gates * openness * ups
 
 
 @triton.jit
 def _add_norm(
-    residual_ptr, update_ptr, update_scales_ptr, weight_ptr, normed_ptr, peaks_ptr, eps, inverse_scale,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    residual_ptr, update_ptr, update_scales_ptr, update_weight_ptr, weight_ptr, normed_ptr, peaks_ptr,
+    update_factor, total_factor, eps, inverse_scale, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    offsets = token * WIDTH + columns
-    update = tl.load(update_ptr + offsets, inside, 0.0).to(tl.float32)
-    if update_scales_ptr is not None:
-        update *= tl.load(update_scales_ptr + token)
-    total = tl.load(residual_ptr + offsets, inside, 0.0).to(tl.float32) + update
-    weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
-    tl.store(residual_ptr + offsets, total, inside)
-    factor = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    weighted = total * weight
-    if peaks_ptr is not None:
-        peak = tl.maximum(tl.max(tl.abs(weighted)), 1e-12)
-        tl.store(peaks_ptr + token, peak * factor)
-        factor = 1 / peak
-    tl.store(normed_ptr + offsets, weighted * (factor * inverse_scale), inside)
+    total = tl.load(residual_ptr + token * STRIDE + columns, inside, 0.0).to(tl.float32)
+    if weight_ptr is not None:
+        weight = tl.load(weight_ptr + columns, inside, 0.0)
+    if update_ptr is not None:
+        update = tl.load(update_ptr + token * WIDTH + columns, inside, 0.0).to(tl.float32)
+        if update_scales_ptr is not None:
+            update *= tl.load(update_scales_ptr + token)
+        if update_weight_ptr is not None:
+            update *= tl.load(update_weight_ptr + columns, inside, 0.0) * tl.rsqrt(
+                tl.sum(update * update) / WIDTH + eps
+            )
+        total = (total + update * update_factor) * total_factor
+        tl.store(residual_ptr + token * STRIDE + columns, total, inside)
+    if weight_ptr is not None:
+        total *= weight * tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
+    store_token(total, inside, normed_ptr + token * WIDTH + columns, peaks_ptr, inverse_scale)
 
 
 @triton.jit
 def _gate(
-    gate_up_ptr, input_scales_ptr, gated_ptr, peaks_ptr, FP8_MAX: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    gate_up_ptr, input_scales_ptr, gated_ptr, peaks_ptr, inverse_scale,
+    NAME: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -95,34 +145,30 @@ def _gate(
     if input_scales_ptr is not None:
         input_scale = tl.load(input_scales_ptr + token)
         gates, ups = gates * input_scale, ups * input_scale
-    gated = gates * tl.sigmoid(gates) * ups
-    if peaks_ptr is not None:
-        peak = tl.maximum(tl.max(tl.abs(gated)), 1e-12)
-        tl.store(peaks_ptr + token, peak)
-        gated *= FP8_MAX / peak
-    tl.store(gated_ptr + token * WIDTH + columns, gated, inside)
+    gated = activate(gates, ups, NAME, ALPHA, LIMIT)
+    store_token(gated, inside, gated_ptr + token * WIDTH + columns, peaks_ptr, inverse_scale)
 
 
 @triton.jit
 def _move_heads(
     source_ptr, target_ptr, rotation_ptr, norm_ptr, eps, factor,
-    TARGET_STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    SOURCE_STRIDE: tl.constexpr, TARGET_STRIDE: tl.constexpr, ANGLES: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr,
 ):  # fmt: skip
     """Copy one token's heads, normed and rotated on the way where those pointers are given."""
     HALF: tl.constexpr = DIM // 2
-    heads = tl.arange(0, BLOCK_HEADS)[:, None]
-    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     inside = (heads < HEADS) & (dims < HALF)
-    low = tl.load(source_ptr + heads * DIM + dims, inside, 0.0).to(tl.float32)
-    high = tl.load(source_ptr + heads * DIM + HALF + dims, inside, 0.0).to(tl.float32)
+    low = tl.load(source_ptr + heads * SOURCE_STRIDE + dims, inside, 0.0).to(tl.float32)
+    high = tl.load(source_ptr + heads * SOURCE_STRIDE + HALF + dims, inside, 0.0).to(tl.float32)
     if norm_ptr is not None:
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + eps)
         low *= inverse_rms * tl.load(norm_ptr + dims, dims < HALF, 0.0)
         high *= inverse_rms * tl.load(norm_ptr + HALF + dims, dims < HALF, 0.0)
     if rotation_ptr is not None:
-        cos = tl.load(rotation_ptr + dims, dims < HALF, 0.0)
-        sin = tl.load(rotation_ptr + HALF + dims, dims < HALF, 0.0)
+        cos = tl.load(rotation_ptr + dims, dims < ANGLES, 1.0)
+        sin = tl.load(rotation_ptr + ANGLES + dims, dims < ANGLES, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
     tl.store(target_ptr + heads * TARGET_STRIDE + dims, low * factor, inside)
     tl.store(target_ptr + heads * TARGET_STRIDE + HALF + dims, high * factor, inside)
@@ -130,26 +176,37 @@ def _move_heads(
 
 @triton.jit
 def _rotate_and_cache(
-    qkv_ptr, positions_ptr, locations_ptr, rotations_ptr, query_norm_ptr, key_norm_ptr, keys_ptr, values_ptr,
-    eps, inverse_key_scale, inverse_value_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_KV_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    queries_ptr, keys_ptr, values_ptr, locations_ptr, rotations_ptr, query_norm_ptr, key_norm_ptr, value_norm_ptr,
+    key_pages_ptr, value_pages_ptr, page_stride, eps, inverse_key_scale, inverse_value_scale,
+    QUERY_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr, ANGLES: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    query_ptr = qkv_ptr + token * (HEADS + 2 * KV_HEADS) * DIM
     location = tl.load(locations_ptr + token).to(tl.int64)
-    cached = (location // PAGE * KV_HEADS * PAGE + location % PAGE) * DIM
+    page, offset = location // PAGE * page_stride, location % PAGE
     if rotations_ptr is not None:
-        rotations_ptr += tl.load(positions_ptr + token) * DIM
+        rotations_ptr += token * 2 * ANGLES
     if rotations_ptr is not None or query_norm_ptr is not None:
+        queries_ptr += token * QUERY_STRIDE
         _move_heads(
-            query_ptr, query_ptr, rotations_ptr, query_norm_ptr, eps, 1.0, DIM, HEADS, DIM, BLOCK_HEADS, BLOCK_HALF
+            queries_ptr,
+            queries_ptr,
+            rotations_ptr,
+            query_norm_ptr,
+            eps,
+            1.0,
+            HEAD_STRIDE,
+            HEAD_STRIDE,
+            ANGLES,
+            HEADS,
+            DIM,
         )
     _move_heads(
-        query_ptr + HEADS * DIM, keys_ptr + cached, rotations_ptr, key_norm_ptr, eps, inverse_key_scale,
-        PAGE * DIM, KV_HEADS, DIM, BLOCK_KV_HEADS, BLOCK_HALF,
+        keys_ptr + token * KEY_STRIDE, key_pages_ptr + page + offset * DIM, rotations_ptr, key_norm_ptr,
+        eps, inverse_key_scale, DIM, PAGE * DIM, ANGLES, KV_HEADS, DIM,
     )  # fmt: skip
     _move_heads(
-        query_ptr + (HEADS + KV_HEADS) * DIM, values_ptr + cached, None, None, eps, inverse_value_scale,
-        PAGE * DIM, KV_HEADS, DIM, BLOCK_KV_HEADS, BLOCK_HALF,
+        values_ptr + token * VALUE_STRIDE, value_pages_ptr + page + offset * VALUE_DIM, None, value_norm_ptr,
+        eps, inverse_value_scale, VALUE_DIM, PAGE * VALUE_DIM, 0, KV_HEADS, VALUE_DIM,
     )  # fmt: skip

@@ -1,47 +1,74 @@
 """Paged attention: tiles of like size are gathered, padded and multiplied together."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tokenmill.executors.builtin.kernels.operands import Batch, LayerCache, Scoring, to_fp8
+from tokenmill.executors.builtin.kernels.operands import PLAIN, Batch, Form, KvCache, Scoring
+from tokenmill.executors.builtin.kernels.plain.layer import quantize
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
 _HIDDEN = -1e30  # finite, since a window can hide all of a tile from a token
 _BUNDLE_ELEMENTS = 2**19  # keys that a bundle gathers, or its scores: about what a core's cache holds
+# What `scaled_dot_product_attention` calls, which keeps the log-sum-exp to itself.
+_FLASH = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
 
 
-def tile_rows(device: torch.device, kv_dtype: torch.dtype, dim: int, group: int) -> tuple[int, int]:
-    """The most pairs of token and query head of one KV head in a shared tile, and in a prefill tile."""
-    return 256 * group, 64 * group
+def tile_tokens(values: Tensor, group: int) -> tuple[int, int]:
+    """The tokens that suit a shared tile and a prefill tile, for these cached values and query heads for each."""
+    return 256, 64
 
 
 def attend(
-    queries: Tensor, batch: Batch, cache: LayerCache, scoring: Scoring, fp8_scale: float | None = None
+    queries: Tensor,
+    batch: Batch,
+    cache: KvCache,
+    scoring: Scoring,
+    form: Form = PLAIN,
+    gates: Tensor | None = None,
+    latent_queries: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention of [token, head, dim] queries over the cache, which already holds these tokens' keys."""
-    num_tokens, num_heads, dim = queries.shape
-    num_kv_heads = cache.keys.shape[1]
-    if scoring.window not in batch.memo:
-        batch.memo[scoring.window] = [
-            bundle
-            for tiles in (batch.shared_tiles, batch.decode_tiles, batch.prefill_tiles)
-            for bundle in _bundle(tiles, batch, cache, num_heads // num_kv_heads, scoring.window)
-        ]
-    scaled = (queries.float() * (scoring.scale * cache.key_scale)).reshape(-1, dim)
-    attended = scaled.new_zeros((len(scaled) + 1, dim))  # padding lands in the extra line
+    """Causal attention of [token, head, dim] queries over the cache, which already holds these tokens' keys.
+
+    Each output is multiplied by the sigmoid of its gate. In latent attention the cached values are keys too, and
+    their product with `latent_queries` adds to the score. The form's scale is not one for each token.
+    """
+    num_tokens, num_heads, _ = queries.shape
+    _, num_kv_heads, _, value_dim = cache.values.shape
+    kind = (cache.table, scoring.window, num_heads, num_kv_heads, value_dim)
+    if kind not in batch.memo:
+        # The sequences of a group each have a window of their own, so none of it is read for all.
+        kinds = (
+            batch.shared_tiles[:0] if scoring.window else batch.shared_tiles,
+            batch.decode_tiles,
+            batch.prefill_tiles,
+        )
+        group = num_heads // num_kv_heads
+        batch.memo[kind] = [bundle for tiles in kinds for bundle in _bundle(tiles, batch, cache, group, scoring.window)]
+    scaled = queries.float() * (scoring.scale * cache.key_scale)
+    if latent_queries is not None:
+        scaled = torch.cat([scaled, latent_queries.float() * (scoring.scale * cache.value_scale)], 2)
+    scaled = scaled.flatten(0, 1)
+    attended = scaled.new_zeros((len(scaled) + 1, value_dim))  # padding lands in the extra line
     log_sums = scaled.new_full((len(attended), 1), _HIDDEN)
-    for bundle in batch.memo[scoring.window]:
-        own, own_log_sums = _attend_bundle(scaled, bundle, cache, scoring.softcap)
+    for bundle in batch.memo[kind]:
+        own, own_log_sums = _attend_bundle(scaled, bundle, cache, scoring.softcap, latent_queries is not None)
         if bundle.resumes:
-            prefix_shares = torch.sigmoid(log_sums.index_select(0, bundle.targets) - own_log_sums)
-            own.lerp_(attended.index_select(0, bundle.targets), prefix_shares)
+            prefix_log_sums = log_sums.index_select(0, bundle.targets)
+            own.lerp_(attended.index_select(0, bundle.targets), torch.sigmoid(prefix_log_sums - own_log_sums))
+            own_log_sums = torch.logaddexp(prefix_log_sums, own_log_sums)
         attended.index_copy_(0, bundle.targets, own)
         log_sums.index_copy_(0, bundle.targets, own_log_sums)
 
-    result = attended[:-1].view(num_tokens, -1).mul_(cache.value_scale)
-    return result.to(queries.dtype) if fp8_scale is None else to_fp8(result, fp8_scale)
+    result = attended[:-1].view(num_tokens, num_heads, -1).mul_(cache.value_scale)
+    if scoring.sinks is not None:
+        result *= torch.sigmoid(log_sums[:-1].view(num_tokens, -1) - scoring.sinks)[:, :, None]
+    if gates is not None:
+        result *= torch.sigmoid(gates.float())
+    return quantize(result.flatten(1), form).values.to(form.dtype(queries.dtype))
 
 
 @dataclass(frozen=True)
@@ -51,36 +78,45 @@ class _Bundle:
     sources: Tensor
     """For each (tile, KV head, row), its line among the queries."""
     targets: Tensor
-    blocks: Tensor
-    """For each (tile, KV head, page), its line in the cache seen as [page and KV head, token and dim]."""
+    pages: Tensor
+    """[tile, 1, page]"""
     bias: Tensor
     """[tile, 1, row, position]"""
     resumes: bool
 
 
-def _attend_bundle(queries: Tensor, bundle: _Bundle, cache: LayerCache, softcap: float) -> tuple[Tensor, Tensor]:
+def _attend_bundle(
+    queries: Tensor, bundle: _Bundle, cache: KvCache, softcap: float, is_latent: bool
+) -> tuple[Tensor, Tensor]:
     """For each of the bundle's sources, its weighted values and the log-sum-exp of its scores."""
-    _, num_kv_heads, page_size, dim = cache.keys.shape
-    shape = (len(bundle.bias), num_kv_heads, -1, dim)
-    rows = queries.index_select(0, bundle.sources).view(shape)
-    keys, values = (
-        pages.view(-1, page_size * dim).index_select(0, bundle.blocks).view(shape).float()
-        for pages in (cache.keys, cache.values)
-    )
-    if softcap:
-        scores = softcap * torch.tanh(rows @ keys.mT / softcap) + bundle.bias
+    keys, values = _gather(cache.keys, bundle.pages), _gather(cache.values, bundle.pages)
+    rows = queries.index_select(0, bundle.sources).view(*keys.shape[:2], -1, queries.shape[1])
+    if _FLASH and rows.is_cpu and not softcap and not is_latent:
+        weighted, log_sums = _FLASH(rows, keys, values, attn_mask=bundle.bias, scale=1.0)
+    else:
+        scores = rows @ (torch.cat([keys, values], 3) if is_latent else keys).mT
+        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + bundle.bias
         weighted, log_sums = scores.softmax(3) @ values, scores.logsumexp(3)
-    else:  # what `scaled_dot_product_attention` calls, which keeps the log-sum-exp to itself
-        weighted, log_sums = torch._scaled_dot_product_flash_attention_for_cpu(
-            rows, keys, values, attn_mask=bundle.bias, scale=1.0
-        )
-    return weighted.reshape(-1, dim), log_sums.reshape(-1, 1)
+    return weighted.flatten(0, 2), log_sums.reshape(-1, 1)
 
 
-def _bundle(tiles: Tensor, batch: Batch, cache: LayerCache, group: int, window: int) -> Iterator[_Bundle]:
-    _, num_kv_heads, page_size, dim = cache.keys.shape
+def _gather(stored: Tensor, pages: Tensor) -> Tensor:
+    """[tile, KV head, position, dim], in one pass: `index_select` is much faster than indexing by two tensors."""
+    num_pages, num_heads, _, dim = stored.shape
+    size = PAGE_TOKENS * dim
+    step = math.gcd(stored.stride(0), size)
+    count = ((num_pages - 1) * stored.stride(0) + (num_heads - 1) * size) // step + 1
+    starts = pages * (stored.stride(0) // step) + torch.arange(num_heads)[:, None] * (size // step)
+    gathered = stored.as_strided((count, size), (step, 1)).index_select(0, starts.flatten())
+    return gathered.view(len(pages), num_heads, -1, dim).float()
+
+
+def _bundle(tiles: Tensor, batch: Batch, cache: KvCache, group: int, window: int) -> Iterator[_Bundle]:
+    _, num_kv_heads, _, dim = cache.values.shape
     padding_line = len(batch.positions) * num_kv_heads * group
     tiles = tiles[tiles[:, 1] > 0].long()
+    if window:
+        tiles[:, 3] = (tiles[:, 4] - tiles[:, 1] - window + 1).clamp(min=0) // PAGE_TOKENS * PAGE_TOKENS
     tiles = tiles[torch.argsort(tiles[:, 3] - tiles[:, 4])]
     while len(tiles):
         longest = int(tiles[0, 4] - tiles[0, 3])
@@ -91,21 +127,19 @@ def _bundle(tiles: Tensor, batch: Batch, cache: LayerCache, group: int, window: 
         is_real = torch.arange(int(sizes.max())) < sizes
         tokens = first + torch.arange(is_real.shape[1]) * is_real
         page_numbers = torch.minimum(
-            starts // page_size + torch.arange(-(-longest // page_size)), (ends - 1) // page_size
+            starts // PAGE_TOKENS + torch.arange(-(-longest // PAGE_TOKENS)), (ends - 1) // PAGE_TOKENS
         )
-        blocks = batch.page_table[slots, page_numbers][:, None] * num_kv_heads + torch.arange(num_kv_heads)[:, None]
-        columns = (starts + torch.arange(page_numbers.shape[1] * page_size))[:, None]
+        columns = (starts + torch.arange(page_numbers.shape[1] * PAGE_TOKENS))[:, None]
         positions = batch.positions[tokens][:, :, None]
         visible = (columns <= positions) & (columns < ends[:, None])
         if window:
             visible &= columns > positions - window
-        sources = tokens[:, None, :, None] * (num_kv_heads * group) + torch.arange(num_kv_heads * group).view(
-            -1, 1, group
-        )
+        heads = torch.arange(num_kv_heads * group).view(-1, 1, group)
+        sources = tokens[:, None, :, None] * (num_kv_heads * group) + heads
         yield _Bundle(
             sources=sources.flatten(),
             targets=sources.where(is_real[:, None, :, None], padding_line).flatten(),
-            blocks=blocks.flatten(),
+            pages=batch.page_table[slots, cache.table.columns(page_numbers)][:, None].long(),
             bias=torch.where(visible, 0.0, _HIDDEN).repeat_interleave(group, 1)[:, None],
-            resumes=bool(starts.any()),
+            resumes=not window and bool(starts.any()),
         )

@@ -1,12 +1,17 @@
-"""FP8 checkpoints as their tools write them, through the torch counterparts of the FP8 kernels."""
+"""Quantised checkpoints as their tools write them, through the torch counterparts of the kernels."""
 
 import json
+import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 
 from support.builtin import complete, make_setup, random_prompts, reference_logprobs
+from support.families import save_model
+from support.models import save_tiny_model
+from support.shards import complete_sharded
 from tokenmill.errors import InvalidJob
 from tokenmill.executors import builtin
 from tokenmill.executors.builtin.models.precision import Precision, precision_of
@@ -60,7 +65,7 @@ def save_quantized(model, folder, scheme, scale_shape, ignored=("lm_head",), edi
 
 def error(model, reference, **engine):
     """The root mean square of the differences in the prompts' log-probabilities."""
-    lines, _ = complete(model, PROMPTS, {"max_tokens": 0, "prompt_logprobs": True}, **engine)
+    lines = complete_sharded(model, PROMPTS, {"max_tokens": 0, "prompt_logprobs": True}, **engine)
     differences = [
         line["prompt_logprobs"][1:] - reference_logprobs(reference, prompt)[range(len(prompt) - 1), prompt[1:]]
         for line, prompt in zip(lines, PROMPTS, strict=True)
@@ -98,6 +103,101 @@ def test_fp8_is_off_unless_asked_for(tiny_model):
     assert error(tiny_model, tiny_model) < 1e-4 < error(tiny_model, tiny_model, kv_dtype="fp8") < 0.3
 
 
+def test_a_checkpoints_fp8_cache_can_be_declined(tiny_model, tmp_path):
+    model, widened = save_quantized(tiny_model, tmp_path, compressed(activations=None, kv_cache_scheme=FLOAT8), (-1, 1))
+    assert error(model, widened, kv_dtype="model") < 1e-4 < error(model, widened)
+
+
+def rewrite(model, folder, edit):
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: tensor for path in model.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    edit(tensors)
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("model*"))
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return folder
+
+
+def test_keys_with_large_biases_stay_out_of_fp8(tmp_path):
+    """As in Qwen2, where they lie in the dims that RoPE turns least."""
+
+    def add_biases(tensors):
+        tensors["model.layers.0.self_attn.k_proj.bias"][7::8] += 300
+
+    plain = save_tiny_model(tmp_path / "plain", "qwen2", with_tokenizer=False)
+    biased = rewrite(plain, tmp_path / "biased", add_biases)
+    assert 1e-3 < error(biased, biased, kv_dtype="fp8") < error(plain, plain, kv_dtype="fp8")
+
+
+def in_blocks(tensors, suffix=None):
+    """Rounds the projections in blocks of 32 x 64, whose scales differ widely. With no suffix, widens them again."""
+    import torch
+
+    for name, weight in tensors.copy().items():
+        if re.search(r"_proj(_with_mqa|_qkv|_z)?(\.weight)?$", name):
+            shape = (*weight.shape[:-2], -(-weight.shape[-2] // 32), -(-weight.shape[-1] // 64))
+            scales = 0.003 * 3 ** torch.rand(shape, generator=torch.Generator().manual_seed(0))
+            each = scales.repeat_interleave(32, -2).repeat_interleave(64, -1)[
+                ..., : weight.shape[-2], : weight.shape[-1]
+            ]
+            rounded = (weight / each).to(torch.float8_e4m3fn)
+            tensors |= {name: rounded, name + suffix: scales} if suffix else {name: rounded.float() * each}
+
+
+def stack_experts(tensors):
+    import torch
+
+    for layer in {name.partition(".experts.")[0] for name in tensors if ".experts.0." in name}:
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{layer}.experts.{expert}.{kind}_proj.weight") for expert in range(8)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors |= {f"{layer}.experts.gate_up_proj": torch.cat([gate, up], 1), f"{layer}.experts.down_proj": down}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "is_stacked"),
+    [("qwen3_moe", False), ("qwen3_moe", True), ("qwen3_5_moe_text", False), ("deepseek_v3", False)],
+)
+def test_fp8_with_a_scale_for_each_block(model_type, is_stacked, tmp_path):
+    plain = save_model(tmp_path / "plain", model_type)
+    source = rewrite(plain, tmp_path / "stacked", stack_experts) if is_stacked else plain
+    widened = rewrite(source, tmp_path / "widened", in_blocks)
+    only_weights = rewrite(source, tmp_path / "weights", lambda tensors: in_blocks(tensors, "_scale"))
+    state_scheme(only_weights, compressed("block", FLOAT8 | {"block_structure": [32, 64]}, activations=None))
+    assert error(only_weights, widened) < 1e-4
+
+    model = rewrite(source, tmp_path / "fp8", lambda tensors: in_blocks(tensors, "_scale_inv"))
+    state_scheme(model, {"quant_method": "fp8", "weight_block_size": [32, 64]})
+    at_load = error(plain, plain, quantization="fp8")
+    assert 0.01 < error(model, widened) < 1.2 * at_load
+    assert error(model, widened, tensor_parallel=2) < 1.2 * at_load  # each rank has half of a block
+
+
+@pytest.mark.parametrize("engine", [{}, {"tensor_parallel": 4, "expert_parallel": 2}], ids=str)
+def test_mxfp4_experts_are_exact(tmp_path, engine):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def round_experts(tensors, widens):
+        torch.manual_seed(0)
+        for name in [name for name in sorted(tensors) if re.search(r"experts\.\w+_proj$", name)]:
+            count, width, height = tensors.pop(name).shape
+            blocks = torch.randint(256, (count, height, width // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(118, 124, blocks.shape[:3], dtype=torch.uint8)
+            widened = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            tensors |= {name: widened} if widens else {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+    plain = save_model(tmp_path / "plain", "gpt_oss", intermediate_size=160)
+    model, widened = (
+        rewrite(plain, tmp_path / str(widens), partial(round_experts, widens=widens)) for widens in (False, True)
+    )
+    state_scheme(model, {"quant_method": "mxfp4"})
+    assert error(model, widened, **engine) < 1e-4
+
+
 def test_each_rank_takes_its_rows_scales(tiny_model, tmp_path):
     import torch
 
@@ -114,8 +214,8 @@ def test_each_rank_takes_its_rows_scales(tiny_model, tmp_path):
     ("scheme", "name"),
     [
         ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "each block"),
-        (compressed("block"), "each block"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 16]}, "blocks of 128 x 16"),
+        (compressed("group"), "each group"),
         (compressed("group", {"num_bits": 4, "type": "int"}, None), "int4 weights"),
         (compressed(activations={"num_bits": 8, "type": "int"}), "int8 input activations"),
         (compressed(transform_config={"config_groups": {"R4": {}}}), "transforms"),

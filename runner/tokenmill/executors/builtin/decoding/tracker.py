@@ -11,13 +11,12 @@ from tokenmill.errors import ErrorCode
 from tokenmill.executors.batches import Request, error_completion
 from tokenmill.executors.builtin.decoding.beams import advance_beams
 from tokenmill.executors.builtin.decoding.completions import completion_lines
-from tokenmill.executors.builtin.decoding.draws import Drawn, Draws, Floats, PromptLines
+from tokenmill.executors.builtin.decoding.draws import Drawn, Floats, PromptLines, SampleInputs
 from tokenmill.executors.builtin.decoding.planner import DrawPlanner
 from tokenmill.executors.builtin.decoding.stops import Stops
-from tokenmill.executors.builtin.scheduling.pages import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.pages import Indices
 from tokenmill.executors.builtin.scheduling.rows import Row
 from tokenmill.executors.builtin.scheduling.scheduler import Prefill, Scheduler
-from tokenmill.executors.builtin.scheduling.slots import Indices
 from tokenmill.executors.builtin.scheduling.step import Readout
 from tokenmill.executors.protocol import Setup
 
@@ -30,7 +29,7 @@ _NO_TOKEN = (
 )
 
 
-class Decoder:
+class RequestTracker:
     """`lines` collects the completions, for the executor to take."""
 
     def __init__(self, setup: Setup, scheduler: Scheduler, vocab_size: int) -> None:
@@ -38,7 +37,7 @@ class Decoder:
         self.lines: list[dict[str, Any]] = []
         self.num_generated = 0
         self._setup, self._scheduler, self._slots = setup, scheduler, scheduler.slots
-        self._kv_tokens = self._slots.pool.capacity * PAGE_TOKENS
+        self._kv_tokens = self._slots.layout.longest_sequence(self._slots.pool.capacity)
         self._stops = Stops(setup.model, vocab_size)
         self._stops.expect(setup.sampling)
         self._grammars: Grammars | None = None
@@ -83,7 +82,7 @@ class Decoder:
         self._fail({row: f"not finished after {limits[row]:g} seconds" for row in late}, ErrorCode.TIMEOUT)
         self._next_expiry = min((expiry for expiry in expiries.values() if expiry >= now), default=math.inf)
 
-    def plan_draws(self, readout: Readout) -> tuple[Draws, Indices]:
+    def plan_draws(self, readout: Readout) -> tuple[SampleInputs, Indices]:
         """Call it once the step before has been recorded. Also returns the tickets, which `record_draws` needs."""
         is_live = self._slots.ticket[readout.slots] == readout.tickets
         return self._planner.plan(readout.lines[is_live], readout.slots[is_live]), readout.tickets[is_live]

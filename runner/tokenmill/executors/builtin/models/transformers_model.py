@@ -4,7 +4,7 @@ A step's tokens go in as one long sequence with their own positions. Only attent
 to know which sequence each belongs to.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.builtin.kernels import kernels_for
-from tokenmill.executors.builtin.kernels.operands import Batch, LayerCache, Scoring
-from tokenmill.executors.builtin.models.model import Shape
+from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.kernels.operands import Batch, DeltaCache, HeadNorms, KvCache, Scoring
+from tokenmill.executors.builtin.models.adapter import Adapter
+from tokenmill.executors.builtin.models.families import common_name
+from tokenmill.executors.builtin.scheduling.layout import KvNeed, StateNeed
 
 _ATTENTION = "tokenmill"
 _POSITIONS = ("position_ids", "cache_position")
@@ -25,26 +27,27 @@ Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 """From a layer's queries, keys and values, each [token, head, dim], to what it attends to."""
 
 
-class Adapted:
+class TransformersModel:
+    free_tokens = 0
+    expert_usage: Tensor | None = None
+
     def __init__(self, network: Any) -> None:
         body_name = "model" if hasattr(network, "model") else network.base_model_prefix
         self._body, self._head = getattr(network, body_name), network
-        self._device, self._kernels = network.device, kernels_for(network.device)
-        self.shape = self._measure(network.get_output_embeddings().out_features, network.dtype)
+        self.vocab_size: int = network.get_output_embeddings().out_features
+        self.dtype: torch.dtype = network.dtype
+        self.cache_needs = self._measure()
         # What is left of the network is its head, with whatever scaling or capping it does to logits.
         setattr(network, body_name, _Bypass())
 
-    def layer_caches(self, pages: Tensor) -> list[LayerCache]:
-        return [LayerCache(keys, values) for keys, values in pages]
-
-    def forward(self, batch: Batch, caches: list[LayerCache], kept: Tensor | None) -> Tensor:
-        remaining = iter(caches)
+    def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor | None) -> Tensor:
+        remaining = (cache for cache in caches if isinstance(cache, KvCache))
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-            cache, qkv = next(remaining), torch.cat([queries, keys, values], 1).to(self.shape.dtype).contiguous()
-            queries = self._kernels.rotate_and_cache(qkv, batch, cache, None)
-            attended: Tensor = self._kernels.attend(queries, batch, cache, scoring)
-            return attended
+            cache = next(remaining)
+            queries, keys, values = (heads.to(self.dtype).contiguous() for heads in (queries, keys, values))
+            kernels.rotate_and_cache(queries, keys, values, batch, cache, None, HeadNorms())
+            return kernels.attend(queries, batch, cache, scoring)
 
         hidden = self._run_body(batch.input_ids, batch.positions, attend)
         return hidden if kept is None else hidden[kept]
@@ -60,23 +63,23 @@ class Adapted:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def _measure(self, vocab_size: int, dtype: torch.dtype) -> Shape:
+    def _measure(self) -> list[KvNeed | StateNeed]:
         """Configs name the heads in many ways, so one token is passed through to see them."""
-        layers = []
+        needs: list[KvNeed | StateNeed] = []
 
         def note(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-            layers.append((queries.shape[1:], keys.shape[1:], values.shape[1:]))
+            _, kv_heads, dim = keys.shape
+            if keys.shape != values.shape or dim % 2:
+                raise _cannot_run(self._head, "its attention does not fit the KV cache")
+            needs.append(KvNeed(queries.shape[1], kv_heads, dim, dim, self.dtype.itemsize, scoring.window))
             return torch.zeros_like(queries)
 
-        zero = torch.zeros(1, device=self._device)
+        zero = torch.zeros(1, device=self._head.device)
         self._run_body(zero, zero, note)
-        if len(set(layers)) != 1 or layers[0][1] != layers[0][2] or layers[0][1][1] % 2:
-            raise _cannot_run(self._head, "its attention does not fit the KV cache")
-        (num_heads, head_dim), (num_kv_heads, _), _ = layers[0]
-        return Shape(vocab_size, len(layers), num_kv_heads, num_heads // num_kv_heads, head_dim, dtype, dtype)
+        return needs
 
 
-def load_adapted(config: Any, folder: Path | None, dtype: torch.dtype, device: torch.device) -> Adapted:
+def load_network(config: Any, folder: Path | None, dtype: torch.dtype, device: torch.device) -> Any:
     """With no folder, the weights are random."""
     transformers.AttentionInterface.register(_ATTENTION, _attention)
     transformers.logging.disable_progress_bar()
@@ -84,7 +87,7 @@ def load_adapted(config: Any, folder: Path | None, dtype: torch.dtype, device: t
     if folder is None:
         torch.manual_seed(0)
         with device:
-            return Adapted(transformers.AutoModelForCausalLM.from_config(config, **settings).eval())
+            return transformers.AutoModelForCausalLM.from_config(config, **settings).eval()
     try:
         network, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
@@ -102,7 +105,14 @@ def load_adapted(config: Any, folder: Path | None, dtype: torch.dtype, device: t
     ]
     if unusable:
         raise InvalidJob(f"{folder} has no weight {min(unusable)} of the shape that its config.json calls for")
-    return Adapted(network.to(device))
+    return network.to(device)
+
+
+def merge_adapter(network: Any, adapter: Adapter) -> None:
+    weights = {common_name(name): weight for name, weight in network.named_parameters()}
+    adapter.check({name: tuple(weight.shape) for name, weight in weights.items()}.get)
+    for name in adapter.names:
+        weights[name].copy_(adapter.merged(name, weights[name].float()))
 
 
 def _attention(
@@ -133,7 +143,7 @@ def _attention(
 def _cannot_run(module: Any, reason: str) -> InvalidJob:
     return InvalidJob(
         f"engine.model: the builtin backend cannot run {type(module).__name__} as transformers "
-        f"{transformers.__version__} has it, since {reason}. Upgrade transformers, or try engine.backend: trtllm"
+        f"{transformers.__version__} has it, since {reason}. Upgrade transformers, or try engine.backend: vllm"
     )
 
 
