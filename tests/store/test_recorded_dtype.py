@@ -19,6 +19,7 @@ LLAMA |= {"num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 512, "
     ("stored", "engine", "recorded"),
     [
         ("float16", {"backend": "builtin"}, "float16"),
+        ("float16", {"backend": "builtin", "quantization": "fp8"}, "bfloat16"),
         ("float32", {"backend": "builtin"}, "bfloat16"),
         ("float32", {"backend": "trtllm"}, "float32"),
     ],
