@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from support.data import make_job
 from support.jobs import environment, write_bare_model
 from support.requests import inspect, setup_for
 from support.tensorrt import EARLY_1_3, LATE_1_3, MIDDLE_1_3, RELEASE_1_2, RELEASE_1_4, RELEASES, write_engine
@@ -14,6 +15,7 @@ from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.executors.unsupported import refuse
 from tokenmill.job.engine import Engine
 from tokenmill.job.sampling import Sampling
+from tokenmill.runtime.resolve import resolve
 
 
 def choice(model, has_gpu, sampling=(), **settings):
@@ -147,3 +149,10 @@ inspect(setup_for({str(tiny_model)!r}, backend="trtllm", tensor_parallel=2))
 print(sorted(sys.modules.keys() & {{"tensorrt_llm", "torch", "mpi4py.MPI"}}))
 """
     assert subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True) == "[]\n"
+
+
+def test_a_backend_that_cannot_score_refuses_given_answers_by_their_name(standin, tiny_model, tiny_engine):
+    standin()
+    job = make_job("a.jsonl", tiny_engine, engine={"tokenizer": tiny_model}, input={"answer": "a"})
+    with pytest.raises(InvalidJob, match=r"^input\.answer needs .* the tensorrt backend cannot honour"):
+        resolve(job)

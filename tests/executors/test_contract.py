@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from support import vllm
@@ -21,8 +22,9 @@ from support.tensorrt import RELEASE_1_2, RELEASES
 from support.vllm import shared_vllm  # noqa: F401
 from tokenmill.checkpoint.files import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
+from tokenmill.engine_process.answer_scorer import AnswerScorer
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.batches import completion_schema
+from tokenmill.executors.batches import ANSWERS, REQUESTS, completion_schema
 from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.job.engine import Engine
 
@@ -375,6 +377,20 @@ def test_prompts_can_be_scored_without_generating(backend, logits):
         assert line["prompt_logprobs"][0] is None and line["prompt_top_ids"][0] is None
         np.testing.assert_allclose(line["prompt_logprobs"][1:], chosen(expected, prompt[1:]), atol=MARGIN)
         np.testing.assert_allclose(line["prompt_top_logprobs"][1:], -np.sort(-expected)[:, :2], atol=MARGIN)
+
+
+def test_given_answers_are_scored(backend, logits):
+    sampling, prompt, answers = {"prompt_logprobs": True, "top_logprobs": 2, "max_tokens": 0}, PROMPTS[3], PROMPTS[:2]
+    if backend.has_cpp_sampler:
+        return backend.assert_refuses(sampling, "prompt_logprobs")
+    scorer, line = AnswerScorer(), {"row": 0, "input_ids": prompt, "max_tokens": 0, "answers": answers}
+    with open_driver(backend.setup(sampling | {"logprobs": True})) as driver:
+        driver.executor.submit(scorer.split(pa.RecordBatch.from_pylist([line], REQUESTS.append(ANSWERS))))
+        lines = [line for batch in driver.batches(len(answers)) for line in scorer.join(batch).to_pylist()]
+    for line, answer in zip(lines, answers, strict=True):
+        expected = log_softmax(logits(prompt, answer))
+        np.testing.assert_allclose(line["logprobs"], chosen(expected, answer), atol=MARGIN)
+        np.testing.assert_allclose(line["top_logprobs"], -np.sort(-expected)[:, :2], atol=MARGIN)
 
 
 @pytest.mark.parametrize("length_penalty", [1.0, 0.0])

@@ -103,6 +103,7 @@ def test_a_job_gives_transformers_scores_for_each_answer_on_one_prefill(tmp_path
     engine = {"model": tiny_model, "max_sequence_tokens": 64}
     job = write_job(tmp_path, engine=engine, sampling={"top_logprobs": 2, "max_tokens": 256}, **sections)
     assert "10 scored" in (summary := tokenmill("run", job)) and "prompt tokens/s" in summary
+    assert "-> (log-probability -" in summary
     results = read_results(tmp_path / "out")
     assert "prompt_logprobs" not in results.schema.names
     assert [(each.row, each.sample, each.error_code) for each in results if each.row == 1] == [(1, 0, "bad_token_id")]

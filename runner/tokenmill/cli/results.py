@@ -76,7 +76,9 @@ def export(
     )
     target = Destination(file)
     if style == "sft":
-        return print(f"Wrote the whole chats to {target.shown}, {size(target.size())}, without cut answers and errors.")
+        left_out = f"{counted(results.cut_off, 'answer')} cut off and {counted(results.error_rows, 'error row')}"
+        print(f"Wrote the whole chats to {target.shown}, {size(target.size())}. It leaves out {left_out}.")
+        return
     content = f"{counted(results.num_rows - results.left_out, 'row')} ({counted(len(results), 'sample')})"
     print(f"Wrote {content} to {target.shown}, {size(target.size())}.")
     if target.suffix == ".npy":

@@ -48,10 +48,12 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
             lines += python_rows(table.take(candidates.take(pc.sort_indices(table["row"].take(candidates))[:count])))
     lines, folder = sorted(lines, key=lambda line: line["row"])[:count], manifest.tokenizer_folder
     prompts = _without_shared_lines([_as_text(line.get("prompt", ""), folder) for line in lines])
-    return [
-        Example(line["row"], _shortened(prompt), _shortened(_as_text(line["answer"], folder)), line["finish_reason"])
-        for line, prompt in zip(lines, prompts, strict=True)
-    ]
+    examples = []
+    for line, prompt in zip(lines, prompts, strict=True):
+        score = f"(log-probability {line['score']:.2f}) " if "score" in line else ""
+        answer = score + _shortened(_as_text(line["answer"], folder))
+        examples.append(Example(line["row"], _shortened(prompt), answer, line["finish_reason"]))
+    return examples
 
 
 def _first_lines(part: Part, manifest: Manifest) -> pa.Table:
@@ -81,6 +83,8 @@ def _shown_columns(schema: pa.Schema, manifest: Manifest) -> dict[str, str]:
     names, returned = schema.names, record_columns(schema)
     columns = {name: name for name in ("row", "sample", "finish_reason")}
     columns[returned[0] if returned else "output_text" if "output_text" in names else "output_ids"] = "answer"
+    if manifest.job["input"].get("answer"):
+        columns["cumulative_logprob"] = "score"
     prompt = manifest.settings.get("input prompt", "").split(", ")[0]
     is_renamed = prompt in {*RESULT_COLUMNS, *returned} or (has_transcripts(schema) and f"source_{prompt}" in names)
     prompt = f"source_{prompt}" if is_renamed else prompt

@@ -8,6 +8,7 @@ from tokenmill.checkpoint.files import locate_model
 from tokenmill.checkpoint.generation import settle_sampling
 from tokenmill.cluster.gpus import Gpu
 from tokenmill.cluster.placement import Place, Placement, RankHost, Replicas, local_hosts, place_replicas
+from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import BACKENDS, choose_backend, get_backend, inspect_with
 from tokenmill.executors.limits import checkpoint_dtype
 from tokenmill.executors.protocol import Blueprint, Setup
@@ -55,9 +56,15 @@ def resolve(
     began_with = None if overwrite else recorded_backend(OutputFolder(job.output.path))
     source = read_source(job.rollout) if job.rollout else None
     sampling = Usage.of(source).sampling(job.sampling) if source else job.engine_sampling
-    resolved = resolve_engine(
-        job.engine, sampling, hosts, job.replicas, streaming=streaming, weights=weights, began_with=began_with
-    )
+    try:
+        resolved = resolve_engine(
+            job.engine, sampling, hosts, job.replicas, streaming=streaming, weights=weights, began_with=began_with
+        )
+    except InvalidJob as error:
+        if job.sampling.prompt_logprobs or "sampling.prompt_logprobs" not in str(error):
+            raise
+        scoring = "llm.score" if source else "input.answer"
+        raise InvalidJob(f"{scoring} needs the prompt's log-probabilities, but {error}") from None
     return replace(resolved, source=source)
 
 

@@ -92,6 +92,11 @@ class Results:
         return self._scan.counts.error_rows
 
     @property
+    def cut_off(self) -> int:
+        """The samples that `max_tokens` or the context ended."""
+        return self._scan.tally.finish_reasons.get("length", 0)
+
+    @property
     def stats(self) -> dict[str, Any] | None:
         """stats.json, which is missing while the job runs."""
         try:

@@ -164,9 +164,12 @@ def _first_prompt(counts: RowCounts, tokenizer: Tokenizer | None) -> FirstPrompt
 def _disk_bytes(job: Job, dataset: Dataset, totals: Counter[str]) -> int:
     """Before compression, if every answer runs to `max_tokens`."""
     sampling = job.sampling
-    written = 4 + _TEXT_BYTES_PER_TOKEN * ("output_text" in result_schema(job, dataset.layout).names)
-    per_output_token = written + 4 * sampling.logprobs + 8 * sampling.top_logprobs
+    columns = result_schema(job, dataset.layout).names
+    written = 4 + _TEXT_BYTES_PER_TOKEN * ("output_text" in columns)
+    in_messages = _TEXT_BYTES_PER_TOKEN * bool(dataset.layout.transcript)
+    per_output_token = written + in_messages + 4 * ("logprobs" in columns) + 8 * sampling.top_logprobs
     per_prompt_token = written * job.output.include_prompt + (4 + 8 * sampling.top_logprobs) * sampling.prompt_logprobs
+    per_prompt_token += in_messages
     tokens = totals["output_tokens"] * per_output_token + totals["sample_prompt_tokens"] * per_prompt_token
     return tokens + totals["carried_bytes"] + totals["samples"] * _BYTES_PER_RESULT
 

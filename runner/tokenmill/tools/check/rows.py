@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.executors.batches import TOKEN_IDS
+from tokenmill.executors.batches import ANSWERS, TOKEN_IDS
 from tokenmill.inputs.arrays import Ints, Ragged, row_bytes, split_by_size, take_rows
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.spec import Job
@@ -101,11 +101,13 @@ def _count(counts: RowCounts, prepared: Prepared, carried: tuple[str, ...]) -> N
     all_samples = prepared.facts["num_samples"].to_numpy()
     samples = all_samples[np.asarray(prepared.facts["prompt"].is_valid())]
     max_tokens = prepared.requests["max_tokens"].to_numpy().astype(np.int64)
+    is_scored = ANSWERS.name in prepared.requests.schema.names
+    given = Ragged.of(prepared.requests[ANSWERS.name].flatten()).lengths if is_scored else None
     totals: dict[str, Any] = {
         "samples": all_samples,
         "prompt_tokens": lengths,
         "sample_prompt_tokens": lengths * samples,
-        "output_tokens": max_tokens * samples,
+        "output_tokens": max_tokens * samples if given is None else given,
         "truncated_rows": prepared.facts["truncated"].to_numpy(),
         "carried_bytes": row_bytes(prepared.chunk.select(carried)) * all_samples if carried else np.zeros(0),
     }
