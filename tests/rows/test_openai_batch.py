@@ -149,6 +149,11 @@ def test_a_batch_runs_as_it_is_and_exports_its_output_file(tmp_path, model):
     assert fit_to_batch(as_it_ran, open_dataset(as_it_ran), resolve)[0] == as_it_ran
 
 
+def test_other_files_with_these_columns_are_no_batches(tmp_path):
+    for row in ({"custom_id": "a", "body": "Dear Ann"}, {"custom_id": "a", "body": {"n": 1}, "prompt": "Hi"}):
+        assert open_dataset(make_job(write_lines(tmp_path / "a.jsonl", [row]))).layout.kind == "text"
+
+
 def test_a_tokens_bytes_may_be_part_of_a_character(model):
     tokenizer, whole = Tokenizer(model), "ba é\x7f\xad😀\n"
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode([whole], is_chat=True)[0])) == whole.encode()

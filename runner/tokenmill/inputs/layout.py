@@ -112,7 +112,7 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
             raise _no_column(unknown[0], "input.template", list(variables))
         prompt = {name: variables[name] for name in used}
         kind = "template"
-    elif job.input.column is None and answer is None and {"custom_id", "body"} <= fields.keys():
+    elif job.input.column is None and answer is None and _is_batch_file(schema):
         if chat or set(options.values()) - {"body"}:
             raise InvalidJob("in an OpenAI batch file no option comes from a column: each line's body has its own")
         prompt = {name: name for name in ("body", "url") if name in fields}
@@ -169,6 +169,12 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
         transcript=transcript,
         answer_column=answer and names[answer],
     )
+
+
+def _is_batch_file(schema: pa.Schema) -> bool:
+    if not {"custom_id", "body"} <= set(schema.names) or not set(PROMPT_NAMES).isdisjoint(schema.names):
+        return False
+    return holds_json(schema.field("body")) or bool(pa.types.is_struct(schema.field("body").type))
 
 
 def _transcript_columns(job: RowSettings, kind: PromptKind, chat_options: set[str]) -> tuple[str, ...]:

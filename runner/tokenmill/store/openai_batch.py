@@ -27,7 +27,8 @@ def batch_lines(results: Results) -> Iterator[Json]:
     for row, group in groupby(results, key=lambda result: result.row):
         samples = list(group)
         first, name = samples[0], f"{int(manifest.began_at.timestamp()):x}{row:08x}"
-        line = {"id": f"batch_req_{name}", "custom_id": str(first.source.get("custom_id", row))}
+        custom_id = first.source.get("custom_id")
+        line: Json = {"id": f"batch_req_{name}", "custom_id": str(row if custom_id is None else custom_id)}
         if first.finish_reason == "error":
             yield line | {"response": None, "error": {"code": first.error_code, "message": first.error}}
         else:
