@@ -11,7 +11,7 @@ from support.data import make_job, prompts_of, run_table, texts_of, write_lines,
 from support.jobs import tokenmill, write_job
 from tokenmill import read_results
 from tokenmill.errors import InvalidJob
-from tokenmill.inputs.columns import python_rows
+from tokenmill.inputs.columns import describe_type, python_rows
 from tokenmill.inputs.dataset import open_dataset
 
 SCALARS = [None, True, False, 0, -3, 2**53 + 1, 2**70, 0.5, 3.0, -0.0, 1e300, "", "3", "null", 'é "😀"\r\n', "\ud83d"]
@@ -91,6 +91,14 @@ def test_random_values_reach_the_template_unchanged(tmp_path, tiny_model, monkey
 def test_a_column_is_json_only_where_no_plain_type_would_do(tmp_path, values, kind):
     path = write_lines(tmp_path / "a.jsonl", [{"input_ids": [5], "value": value} for value in values])
     assert open_dataset(make_job(path)).layout.schema.field("value").type == kind
+
+
+def test_floats_among_which_a_new_file_puts_integers_are_another_type(tmp_path):
+    def described(*values):
+        path = write_lines(tmp_path / "a.jsonl", [{"input_ids": [5], "value": value} for value in values])
+        return describe_type(open_dataset(make_job(path)).layout.schema.field("value"))
+
+    assert (described(0.5), described(0.5, 1)) == ("double", "double with integers")
 
 
 def test_json_types_are_read_as_their_values_and_open_everywhere(tmp_path, tiny_model):

@@ -35,6 +35,10 @@ def plain_field(field: pa.Field) -> pa.Field:
     return pa.field(field.name, plain_type(field.type), metadata=_mark(field))
 
 
+def describe_type(field: pa.Field) -> str:
+    return f"{field.type} with integers" if _is_marked(field, HAS_INTEGERS) else str(field.type)
+
+
 def _mark(field: pa.Field) -> dict[bytes, bytes] | None:
     return next((mark for mark in (HAS_INTEGERS, HAS_NULL_MEMBERS) if _is_marked(field, mark)), None)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tokenmill.checkpoint import adapter
 from tokenmill.checkpoint.generation import model_sampling
 from tokenmill.executors.protocol import Limits, Setup
+from tokenmill.inputs.columns import describe_type
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.section import Effect, Section
@@ -125,7 +126,7 @@ def _column_roles(layout: Layout) -> dict[str, str]:
     """With their types, as a new file can widen one, and a template prints 3.0 otherwise than 3."""
 
     def typed(names: Sequence[str]) -> str:
-        return ", ".join(f"{name}: {layout.schema.field(name).type}" for name in names)
+        return ", ".join(f"{name}: {describe_type(layout.schema.field(name))}" for name in names)
 
     def paired(columns: dict[str, str]) -> str:
         return ", ".join(f"{option}={name}" for option, name in sorted(columns.items()))
