@@ -11,6 +11,7 @@ import torch
 pytest.importorskip("triton")
 
 from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.description import Activation, Routing
 from tokenmill.executors.builtin.device.cache import Cache
 from tokenmill.executors.builtin.kernels import mxfp4
 from tokenmill.executors.builtin.kernels.operands import (
@@ -26,7 +27,6 @@ from tokenmill.executors.builtin.kernels.operands import (
     Scoring,
     to_fp8,
 )
-from tokenmill.executors.builtin.models.description import Activation, Routing
 from tokenmill.executors.builtin.models.linear import make_linear, make_matrices
 from tokenmill.executors.builtin.models.weights import Weight
 from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS, PAGE_TOKENS, StateNeed, Table, lay_out

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.builtin.models.description import Description
+from tokenmill.executors.builtin.description import Description
 from tokenmill.executors.builtin.models.families import (
     ACTIVATIONS,
     FAMILIES,

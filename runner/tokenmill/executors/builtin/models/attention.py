@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.description import AttentionSpec, LatentAttentionSpec
 from tokenmill.executors.builtin.kernels.operands import (
     FP8_MAX,
     PLAIN,
@@ -16,7 +17,6 @@ from tokenmill.executors.builtin.kernels.operands import (
     Scaled,
     Scoring,
 )
-from tokenmill.executors.builtin.models.description import AttentionSpec, LatentAttentionSpec
 from tokenmill.executors.builtin.models.loader import Loader, input_bound, norm_bound, output_bound, scaled
 from tokenmill.executors.builtin.models.rope import Rotations, kernel_order
 from tokenmill.executors.builtin.models.weights import Weight

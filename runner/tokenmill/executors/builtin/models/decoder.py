@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from tokenmill.executors.builtin import kernels
-from tokenmill.executors.builtin.kernels.operands import Batch, DeltaCache, Form, Join, KvCache, Scaled
-from tokenmill.executors.builtin.models.attention import Attention, LatentAttention
-from tokenmill.executors.builtin.models.delta_net import DeltaNet
-from tokenmill.executors.builtin.models.description import (
+from tokenmill.executors.builtin.description import (
     AttentionSpec,
     ExpertsSpec,
     LatentAttentionSpec,
     MixerSpec,
     MlpSpec,
 )
+from tokenmill.executors.builtin.kernels.operands import Batch, DeltaCache, Form, Join, KvCache, Scaled
+from tokenmill.executors.builtin.models.attention import Attention, LatentAttention
+from tokenmill.executors.builtin.models.delta_net import DeltaNet
 from tokenmill.executors.builtin.models.feed_forward import Experts, Mlp, MlpBesideExperts
 from tokenmill.executors.builtin.models.linear import Linear, make_linear
 from tokenmill.executors.builtin.models.loader import Loader

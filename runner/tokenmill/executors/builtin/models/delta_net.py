@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.description import DeltaNetSpec
 from tokenmill.executors.builtin.kernels.operands import PLAIN, Batch, DeltaCache, Scaled
-from tokenmill.executors.builtin.models.description import DeltaNetSpec
 from tokenmill.executors.builtin.models.linear import make_linear
 from tokenmill.executors.builtin.models.loader import Loader, input_bound, scaled
 from tokenmill.executors.builtin.models.weights import Weight, concatenate

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tokenmill.executors.builtin.models.description import (
+from tokenmill.executors.builtin.description import (
     Activation,
     AttentionSpec,
     DeltaNetSpec,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.description import Activation, ExpertsSpec, MlpSpec
 from tokenmill.executors.builtin.kernels import mxfp4
 from tokenmill.executors.builtin.kernels.operands import FP8, PER_TOKEN, PLAIN, Join, Matrices, Routes, Scaled
-from tokenmill.executors.builtin.models.description import Activation, ExpertsSpec, MlpSpec
 from tokenmill.executors.builtin.models.linear import make_matrices
 from tokenmill.executors.builtin.models.loader import Loader, scaled
 from tokenmill.executors.builtin.models.weights import ALL, Weight, concatenate

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tokenmill.executors.builtin.description import Description
 from tokenmill.executors.builtin.kernels.operands import FP8_MAX, PER_TOKEN, PLAIN, Form
-from tokenmill.executors.builtin.models.description import Description
 from tokenmill.executors.builtin.models.linear import Linear, make_linear
 from tokenmill.executors.builtin.models.precision import Precision
 from tokenmill.executors.builtin.models.shard import Shard

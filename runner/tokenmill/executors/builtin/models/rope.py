@@ -7,8 +7,8 @@ import transformers
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from tokenmill.executors.builtin.description import Rope
 from tokenmill.executors.builtin.kernels.operands import Batch
-from tokenmill.executors.builtin.models.description import Rope
 
 
 class Rotations:

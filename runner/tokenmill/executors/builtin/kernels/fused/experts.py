@@ -15,10 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill.executors.builtin.description import Activation, Routing
 from tokenmill.executors.builtin.kernels import mxfp4
 from tokenmill.executors.builtin.kernels.fused.layer import activate, ceil_power_of_2, has_large_shared_memory
 from tokenmill.executors.builtin.kernels.operands import Matrices, Routes
-from tokenmill.executors.builtin.models.description import Activation, Routing
 
 _COUNTER_STRIDE = tl.constexpr(32)  # atomic additions to one line of the cache would wait for each other
 

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill.executors.builtin.description import Activation
 from tokenmill.executors.builtin.kernels.operands import PLAIN, Batch, Form, HeadNorms, Join, KvCache, Scaled
-from tokenmill.executors.builtin.models.description import Activation
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from tokenmill.executors.builtin.description import Activation, Routing
 from tokenmill.executors.builtin.kernels import mxfp4
 from tokenmill.executors.builtin.kernels.operands import Matrices, Routes
 from tokenmill.executors.builtin.kernels.plain.layer import activate
-from tokenmill.executors.builtin.models.description import Activation, Routing
 
 
 def route(

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenmill.executors.builtin.description import Activation
 from tokenmill.executors.builtin.kernels.operands import (
     FP8,
     PLAIN,
@@ -15,7 +16,6 @@ from tokenmill.executors.builtin.kernels.operands import (
     Scaled,
     to_fp8,
 )
-from tokenmill.executors.builtin.models.description import Activation
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
 

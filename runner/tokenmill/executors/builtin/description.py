@@ -1,4 +1,4 @@
-"""What a decoder is made of, layer by layer. `families` writes these, and each layer builds itself from its own."""
+"""What a decoder is made of. `models.families` writes these, and each layer builds itself from its own part."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
