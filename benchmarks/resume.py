@@ -63,7 +63,7 @@ def leave_nearly_finished(folder, num_rows, num_parts):
     dataset = open_dataset(job)
     schema = result_schema(job, dataset.layout)
     resolved = resolve(job)
-    fingerprint = fingerprint_of(job, resolved, dataset)
+    fingerprint = fingerprint_of(job, resolved, dataset, rollout=None)
     one_commit_a_part = job.output.model_copy(update={"part_mb": 0.001})
     writing_seconds = 0
     with begin_attempt(job, fingerprint, num_rows, NUM_RANKS, overwrite=True) as attempt:

@@ -343,7 +343,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in [*(folder / "in").iterdir(), folder / "model/model.safetensors"]}
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 60))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
 def test_any_history_is_refused_or_ends_as_a_fresh_run(tmp_path, seed):
     """A change that is refused is undone, and the history goes on."""
     rng, out = random.Random(seed), OutputFolder(tmp_path / "out")
