@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.batches import completion_schema
 from tokenmill.executors.protocol import Limits

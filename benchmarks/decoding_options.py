@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.executors import builtin
 from tokenmill.executors.batches import REQUESTS
 from tokenmill.executors.protocol import Setup

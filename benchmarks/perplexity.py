@@ -13,7 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors import builtin
 from tokenmill.executors.batches import REQUESTS

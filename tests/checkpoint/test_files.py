@@ -5,7 +5,7 @@ import pytest
 
 from support.hub import hub  # noqa: F401
 from support.models import SMOLLM
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.job.engine import Engine
 

@@ -8,7 +8,7 @@ import pytest
 
 from support.jobs import environment
 from support.models import SMOLLM
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.messages import BadChat
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.job.engine import Engine
@@ -111,8 +111,8 @@ import sys
 from tokenmill.inputs import dataset
 from tokenmill.rows import finish, plan, prepare
 from tokenmill.job.engine import Engine
-from tokenmill.checkpoint import files, tokenizer
-tokenizer.load_tokenizer(files.locate_model(Engine(model={str(tiny_model)!r}))).render_chat([{USER!r}])
+from tokenmill.checkpoint import locate, tokenizer
+tokenizer.load_tokenizer(locate.locate_model(Engine(model={str(tiny_model)!r}))).render_chat([{USER!r}])
 sys.exit("torch" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], env=environment(), check=True)

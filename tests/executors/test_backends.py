@@ -7,7 +7,7 @@ from support.data import make_job
 from support.jobs import environment, write_bare_model
 from support.requests import inspect, setup_for
 from support.tensorrt import EARLY_1_3, LATE_1_3, MIDDLE_1_3, RELEASE_1_2, RELEASE_1_4, RELEASES, write_engine
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.backends import choose_backend, get_backend
 from tokenmill.executors.protocol import Limits, Setup

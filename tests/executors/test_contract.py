@@ -20,7 +20,7 @@ from support.models import SMOLLM, save_tiny_model
 from support.requests import generate, inspect, open_driver, setup_for
 from support.tensorrt import RELEASE_1_2, RELEASES
 from support.vllm import shared_vllm  # noqa: F401
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.engine_process.answer_scorer import AnswerScorer
 from tokenmill.errors import InvalidJob

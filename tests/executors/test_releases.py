@@ -20,7 +20,7 @@ from support.jobs import read_rows
 from support.models import SMOLLM, save_tiny_model
 from support.slurm import open_mpi  # noqa: F401
 from support.tensorrt import RELEASES, copy_standin
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.cluster.placement import RankHost
 from tokenmill.job.engine import Engine
 from tokenmill.job.load import load_job

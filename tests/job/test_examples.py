@@ -8,7 +8,7 @@ import pytest
 
 from support.jobs import read_rows, tokenmill
 from support.models import SMOLLM
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.job.load import load_job
 

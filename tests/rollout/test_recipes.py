@@ -10,7 +10,7 @@ import pytest
 from support.jobs import read_stats, tokenmill
 from support.models import SMOLLM
 from tokenmill import export_results, read_results
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.job.engine import Engine
 
 ROOT = Path(__file__).parents[2]

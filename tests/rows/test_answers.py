@@ -10,7 +10,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 from support.data import make_job, run_table, write_parquet
 from support.jobs import write_bare_model
 from tokenmill.api.tokens import TokenStream
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.stops import find_stop
 from tokenmill.inputs.dataset import open_dataset

@@ -7,7 +7,7 @@ from support.data import CONTEXT, LIMITS, make_job, write_lines
 from support.jobs import read_stats, tokenmill, write_job
 from support.models import TINY_EOS_ID
 from tokenmill import read_results
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.dataset import open_dataset

@@ -7,7 +7,7 @@ import pytest
 
 from support.data import CONTEXT, LIMITS, ROOMY, echo, make_job, prompts_of, run_table, write_parquet
 from support.jobs import write_bare_model
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.batches import unpack_requests

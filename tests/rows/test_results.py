@@ -9,7 +9,7 @@ import pytest
 from support.data import LIMITS, make_job, run_table, write_parquet
 from support.jobs import ECHO, read_rows, read_stats, tokenmill, write_job
 from support.models import TINY_EOS_ID as EOS
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.executors.batches import completion_schema, pack_completions
 from tokenmill.executors.stops import cut_at_stop_string

@@ -9,7 +9,7 @@ from support.data import ROOMY, make_job, run_table, write_lines
 from support.jobs import write_bare_model
 from support.models import TINY_EOS_ID, save_tiny_tokenizer
 from tokenmill import export_results, read_results
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.columns import python_rows

@@ -3,7 +3,7 @@
 import pytest
 
 from support.data import make_job
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.rows.finish import result_schema
 from tokenmill.store.mends import mends

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from support.models import TINY_VOCAB_SIZE
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.executors import builtin
 from tokenmill.executors.batches import REQUESTS
 from tokenmill.executors.protocol import Setup

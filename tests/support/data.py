@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from support.models import TINY_VOCAB_SIZE
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.executors.batches import completion_schema, pack_completions, unpack_requests
 from tokenmill.executors.protocol import Limits
 from tokenmill.inputs.arrays import take_rows

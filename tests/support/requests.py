@@ -8,7 +8,7 @@ from unittest import mock
 
 import pyarrow as pa
 
-from tokenmill.checkpoint.files import locate_model
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.executors.backends import choose_backend, get_backend, with_backend
 from tokenmill.executors.batches import REQUESTS
 from tokenmill.executors.protocol import Setup

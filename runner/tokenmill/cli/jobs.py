@@ -107,7 +107,7 @@ def build(
 
     job = load_job(job_file, overrides or ())
 
-    from tokenmill.checkpoint.files import locate_model
+    from tokenmill.checkpoint.locate import locate_model
     from tokenmill.executors.protocol import Setup
     from tokenmill.executors.tensorrt_llm.build import build_engine
 

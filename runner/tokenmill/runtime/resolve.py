@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tokenmill.checkpoint.files import locate_model
 from tokenmill.checkpoint.generation import settle_sampling
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.cluster.gpus import Gpu
 from tokenmill.cluster.placement import Place, Placement, RankHost, Replicas, local_hosts, place_replicas
 from tokenmill.errors import InvalidJob

@@ -11,11 +11,10 @@ from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest, read_manifest
 from tokenmill.store.results import Result, Results
 
-Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # as OpenAI writes it, since JSON has no infinity
 
 
-def batch_lines(results: Results) -> Iterator[Json]:
+def batch_lines(results: Results) -> Iterator[dict[str, Any]]:
     """A row is known by its `custom_id`, or by its number where the input had none."""
     if "output_text" not in results.schema.names:
         raise InvalidJob("a batch's output file holds text, and these results have no output_text; see output.text")
@@ -28,7 +27,7 @@ def batch_lines(results: Results) -> Iterator[Json]:
         samples = list(group)
         first, name = samples[0], f"{int(manifest.began_at.timestamp()):x}{row:08x}"
         custom_id = first.source.get("custom_id")
-        line: Json = {"id": f"batch_req_{name}", "custom_id": str(row if custom_id is None else custom_id)}
+        line: dict[str, Any] = {"id": f"batch_req_{name}", "custom_id": str(row if custom_id is None else custom_id)}
         if first.finish_reason == "error":
             yield line | {"response": None, "error": {"code": first.error_code, "message": first.error}}
         else:
@@ -36,7 +35,7 @@ def batch_lines(results: Results) -> Iterator[Json]:
             yield line | {"response": {"status_code": 200, "request_id": f"req_{name}", "body": body}, "error": None}
 
 
-def _body(samples: list[Result], name: str, manifest: Manifest, tokenizer: Tokenizer | None) -> Json:
+def _body(samples: list[Result], name: str, manifest: Manifest, tokenizer: Tokenizer | None) -> dict[str, Any]:
     is_chat = samples[0].messages is not None
     prompt_tokens = samples[0].num_prompt_tokens or 0
     output_tokens = sum(sample.num_output_tokens or 0 for sample in samples)
@@ -54,7 +53,7 @@ def _body(samples: list[Result], name: str, manifest: Manifest, tokenizer: Token
     }
 
 
-def _chat_choice(sample: Result, tokenizer: Tokenizer | None) -> Json:
+def _chat_choice(sample: Result, tokenizer: Tokenizer | None) -> dict[str, Any]:
     assert sample.messages
     reply = sample.messages[-1]
     message = {"role": "assistant", "content": reply["content"], "refusal": None}
@@ -70,7 +69,7 @@ def _chat_choice(sample: Result, tokenizer: Tokenizer | None) -> Json:
     return {"index": sample.sample, "message": message, "logprobs": logprobs, "finish_reason": reason}
 
 
-def _text_choice(sample: Result, tokenizer: Tokenizer | None) -> Json:
+def _text_choice(sample: Result, tokenizer: Tokenizer | None) -> dict[str, Any]:
     logprobs = None
     if tokenizer and (num_top := _request(sample, is_chat=False).get("logprobs")) is not None:
         scores, offsets = _scores(sample, num_top, tokenizer), [0]
@@ -86,13 +85,13 @@ def _text_choice(sample: Result, tokenizer: Tokenizer | None) -> Json:
     return {"index": sample.sample, "text": text, "logprobs": logprobs, "finish_reason": sample.finish_reason}
 
 
-def _request(sample: Result, is_chat: bool = True) -> Json:
+def _request(sample: Result, is_chat: bool = True) -> dict[str, Any]:
     """The row's body. A row that has none gets all the log-probabilities that there are."""
     body, num_top = sample.source.get("body"), len(sample.top_ids[0]) if sample.top_ids else 0
     return body if isinstance(body, dict) else {"logprobs": is_chat or num_top, "top_logprobs": num_top}
 
 
-def _call(sample: Result, index: int, function: Json) -> Json:
+def _call(sample: Result, index: int, function: dict[str, Any]) -> dict[str, Any]:
     arguments = json.dumps(function["arguments"], ensure_ascii=False)
     return {
         "id": f"call_{sample.row}_{sample.sample}_{index}",
@@ -101,8 +100,8 @@ def _call(sample: Result, index: int, function: Json) -> Json:
     }
 
 
-def _scores(sample: Result, num_top: int, tokenizer: Tokenizer) -> list[Json]:
-    def entry(token: int, logprob: float) -> Json:
+def _scores(sample: Result, num_top: int, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
         spelling = tokenizer.token_bytes(token)
         return {
             "token": spelling.decode(errors="replace"),

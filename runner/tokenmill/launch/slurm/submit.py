@@ -10,7 +10,8 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from tokenmill.checkpoint.files import ModelFiles, locate_model
+from tokenmill.checkpoint.files import ModelFiles
+from tokenmill.checkpoint.locate import locate_model
 from tokenmill.cluster.mpi import find_mpi
 from tokenmill.cluster.placement import NoRoom
 from tokenmill.cluster.slurm import ACTIVE_STATES, job_state, queue_script
