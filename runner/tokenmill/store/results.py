@@ -94,7 +94,7 @@ class Results:
     @property
     def cut_off(self) -> int:
         """The samples that `max_tokens` or the context ended."""
-        return self._scan.tally.finish_reasons.get("length", 0)
+        return self._scan.counts.finish_reasons.get("length", 0)
 
     @property
     def stats(self) -> dict[str, Any] | None:
