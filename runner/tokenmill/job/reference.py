@@ -26,7 +26,7 @@ _COLUMN = {
 
 def json_schema() -> Schema:
     """For editors. Nothing is required in it, because a file may extend another or be a profile."""
-    schema: Schema = json.loads(json.dumps(Job.model_json_schema()), object_hook=_for_editors)
+    schema: Schema = json.loads(json.dumps(_schema()), object_hook=_for_editors)
     for name, option in schema["$defs"]["Sampling"]["properties"].items():
         if name not in JOB_WIDE_OPTIONS:
             notes = {key: option.pop(key) for key in ("title", "description", "default") if key in option}
@@ -45,7 +45,7 @@ def json_schema() -> Schema:
 
 
 def reference() -> str:
-    schema = Job.model_json_schema()
+    schema = _schema()
     top = {name: field for name, field in schema["properties"].items() if name not in SECTIONS}
     lines = ["", "## Top level", "", *_table({"properties": top})]
     for name, model in SECTIONS.items():
@@ -61,6 +61,17 @@ def generated_files(docs: Path) -> dict[Path, str]:
         page: f"{introduction}{MARKER}\n{reference()}",
         docs / "job.schema.json": json.dumps(json_schema(), indent=1, sort_keys=True) + "\n",
     }
+
+
+def _schema() -> Schema:
+    schema: Schema = json.loads(json.dumps(Job.model_json_schema()), object_hook=_with_backends_described)
+    return schema
+
+
+def _with_backends_described(field: Schema) -> Schema:
+    if backends := field.pop("backends", None):
+        field["description"] += f" Backends: {', '.join(f'`{backend}`' for backend in backends)}."
+    return field
 
 
 def _for_editors(field: Schema) -> Schema:
@@ -80,8 +91,6 @@ def _table(section: Schema) -> Iterator[str]:
         if field.get("default") not in (None, [], {}):
             default = f"`{json.dumps(field['default']).strip(chr(34))}`"
         meaning = " ".join(field.get("description", "").split()).replace("|", "\\|")
-        if "backends" in field:
-            meaning += f" Backends: {', '.join(f'`{backend}`' for backend in field['backends'])}."
         yield f"| `{name}` | {_type_name(field)} | {default} | {meaning} |"
 
 
