@@ -11,10 +11,13 @@ from support.jobs import tokenmill
 from support.models import CHAT_TEMPLATE
 from tokenmill import read_results
 from tokenmill.checkpoint.tokenizer import Tokenizer
+from tokenmill.cluster.placement import RankHost
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
 from tokenmill.runtime.openai_batch import fit_to_batch
+from tokenmill.runtime.options import RunOptions
+from tokenmill.runtime.preflight import preflight
 from tokenmill.runtime.resolve import resolve
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -104,10 +107,17 @@ def test_an_option_that_the_backend_lacks_fails_only_the_lines_that_have_it(reac
             raise InvalidJob("it cannot")
         return resolve(job)
 
-    lines = chat(min_p=0.1), chat(logprobs=True, top_logprobs=5), chat(top_p=0.5, logprobs=True, top_logprobs=2)
+    lines = chat(min_p=0.1), chat(logprobs=True, top_logprobs=5), chat(top_p=0.5, logprobs=True, top_logprobs=2.0)
     *errors, (_, sampling) = reaching(*lines, resolver=resolver)
     assert errors == [f"this job's backend cannot honour {option}" for option in ("min_p", "top_logprobs")]
     assert (sampling.top_p, sampling.top_logprobs) == (0.5, 2)
+
+
+def test_further_lines_with_other_options_leave_it_the_same_job(tmp_path, model):
+    path = write_lines(tmp_path / "a.jsonl", [chat(), chat(top_p=0.5)])
+    jobs = (make_job(path, model, input={"limit": limit}) for limit in (1, 2))
+    first, second = (preflight(job, RunOptions(), [RankHost.here("cpu")]) for job in jobs)
+    assert first.job.sampling != second.job.sampling and first.fingerprint.settings == second.fingerprint.settings
 
 
 def test_a_batch_runs_as_it_is_and_exports_its_output_file(tmp_path, model):
@@ -150,7 +160,7 @@ def test_a_batch_runs_as_it_is_and_exports_its_output_file(tmp_path, model):
 
 
 def test_other_files_with_these_columns_are_no_batches(tmp_path):
-    for row in ({"custom_id": "a", "body": "Dear Ann"}, {"custom_id": "a", "body": {"n": 1}, "prompt": "Hi"}):
+    for row in ({"custom_id": 1, "body": "Dear Ann"}, {"custom_id": "a", "body": {"n": 1}, "prompt": "Hi"}):
         assert open_dataset(make_job(write_lines(tmp_path / "a.jsonl", [row]))).layout.kind == "text"
 
 

@@ -30,7 +30,7 @@ def about_results(stats: Stats) -> Iterator[str]:
         yield f"{percent(cut_off / answers)} of answers hit max_tokens or the end of the context."
         if stats["constrained"]:
             yield (
-                f"{counted(cut_off, 'answer')} had no room to finish, and a cut answer may break its constraint, "
+                f"{counted(cut_off, 'answer')} had no room to finish. Any of them that has a constraint may break it, "
                 "as JSON that does not parse. Keep those whose finish_reason is stop, or raise max_tokens."
             )
     if (identical := stats["identical_answers"]) and identical["repeats"] > _NOTABLE_SHARE * identical["answers"]:

@@ -157,9 +157,10 @@ def _take_logprobs(body: Json, is_chat: bool) -> int | None:
     num_top = body.pop("top_logprobs", 0) if is_chat else wanted
     if wanted is False and not num_top:
         return None
-    if type(num_top) is not int or not 0 <= num_top <= 20 or (is_chat and wanted is not True):
+    count = str(num_top).removesuffix(".0")
+    if count not in map(str, range(21)) or (is_chat and wanted is not True):
         raise BadRequest("a chat takes logprobs: true and top_logprobs from 0 to 20, and text logprobs from 0 to 20")
-    return num_top
+    return int(count)
 
 
 def _take_chat_variables(body: Json) -> Json:

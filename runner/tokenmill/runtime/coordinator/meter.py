@@ -76,7 +76,7 @@ class Meter:
             self._may_warn = False
             log.warning(
                 "%s of the first %s answers were cut off by max_tokens or the end of the context. "
-                "If that is not meant, stop the job, raise sampling.max_tokens and run it again",
+                "If that is not meant, stop the job, raise max_tokens and run it again",
                 f"{cut_off:,}",
                 f"{answers:,}",
             )
