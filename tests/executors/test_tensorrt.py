@@ -130,7 +130,7 @@ def test_time_spent_waiting_is_not_held_against_a_row(either, monkeypatch):
 
 
 def test_iteration_and_reuse_figures_are_counted(either):
-    with open_driver(either()) as driver:
+    with open_driver(either(kv_tokens=4096)) as driver:
         for row in range(2):
             driver.run([list(range(3, 103))], first_row=row)
         while (stats := driver.executor.stats()).steps < 21:
@@ -139,6 +139,7 @@ def test_iteration_and_reuse_figures_are_counted(either):
     assert (stats.counters["kv_reused_blocks"], stats.counters["kv_missed_blocks"]) == (3, 3)
     assert stats.counters["prefill_tokens"] == 104
     assert 0 <= stats.gauges["kv_used_fraction"] <= 1
+    assert stats.gauges["kv_tokens"] == 4096
 
 
 def test_only_a_bounded_part_of_the_queue_is_handed_over(standin, tiny_engine, monkeypatch):
@@ -242,7 +243,7 @@ def test_an_engine_of_another_release_is_warned_of(standin, tiny_engine, caplog)
 
 
 def test_penalties_on_an_engine_are_refused_with_the_way_out(tiny_engine):
-    with pytest.raises(InvalidJob, match=r"frequency_penalty: .*other rows' tokens: name a checkpoint.*builtin"):
+    with pytest.raises(InvalidJob, match=r"frequency_penalty: .*other rows' tokens: run the checkpoint on another backend"):
         inspect(setup_for(tiny_engine, ENDLESS | {"frequency_penalty": 0.1}))
 
 

@@ -25,6 +25,7 @@ class IterationTotals:
             self.counters["kv_reused_blocks"] = cache["reusedBlocks"]
             self.counters["kv_missed_blocks"] = cache["missedBlocks"]
             self._gauges["kv_used_fraction"] = cache["usedNumBlocks"] / max(cache["maxNumBlocks"], 1)
+            self._gauges["kv_tokens"] = cache["maxNumBlocks"] * cache["tokensPerBlock"]
 
     def add_drafts(self, num_drafted: int, num_accepted: int) -> None:
         if num_drafted:

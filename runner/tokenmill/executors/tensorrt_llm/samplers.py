@@ -9,7 +9,7 @@ from tokenmill.job.sampling import Sampling
 NO_END_ID = -1
 MAX_CPP_TOP_K = 1024  # a larger one is cut to this without a word
 MAX_TOP_LOGPROBS = 100
-NEEDS_TORCH_SAMPLER = "it takes a checkpoint, on the trtllm backend of TensorRT-LLM 1.3.0rc26 or later"
+NEEDS_TORCH_SAMPLER = "run the checkpoint on another backend, or on trtllm with TensorRT-LLM 1.3.0rc26 or later"
 
 _RANDOMISING = ("temperature", "top_k", "top_p", "min_p")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")

@@ -175,6 +175,10 @@ class Scheduler:
     def _drafts(batch):
         return sum(running.num_drafted for running in batch), sum(running.num_accepted for running in batch)
 
+    def _num_blocks(self):
+        engine = self.engine
+        return (engine.kv_tokens or engine.max_num_sequences * engine.max_seq_len) // engine.tokens_per_block
+
     def _stats(self, step, num_scheduled, num_context_tokens, seconds, drafts):
         has_drafts = self.engine.is_llm and self.engine.max_draft_len
         return {
@@ -183,7 +187,8 @@ class Scheduler:
             "numActiveRequests": len(self.active),
             "numQueuedRequests": len(self.queued),
             "kvCacheStats": {
-                "maxNumBlocks": self.engine.max_num_sequences,
+                "maxNumBlocks": self._num_blocks(),
+                "tokensPerBlock": self.engine.tokens_per_block,
                 "usedNumBlocks": len(self.active),
                 "reusedBlocks": self.reused_blocks,
                 "missedBlocks": self.missed_blocks,
