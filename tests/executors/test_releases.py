@@ -113,7 +113,8 @@ def test_every_example_job_runs_beside_the_releases_own_pins(open_mpi, small_mod
             continue
         settings = [f"output.path={tmp_path / path.stem}", "input.limit=2"]
         settings += [f"engine.model={small_model}"] * (path.stem != "labels")
-        settings += ["sampling.max_tokens=12"] * (load_job(path).sampling.max_tokens > 12)
+        if (sampling := load_job(path).sampling).uses("max_tokens") and sampling.max_tokens > 64:
+            settings.append("sampling.max_tokens=64")
         findings = tokenmill("check", path, "--json", settings=[*settings, "engine.device=cuda"])
         backend = json.loads(findings)["backend"]  # what `auto` means there; `builtin` then makes do with the CPU
         tokenmill("run", path, settings=[*settings, f"engine.backend={backend}"])
