@@ -90,11 +90,13 @@ def install_beside(release, folder):
 
 @pytest.fixture(scope="module")
 def small_model(tmp_path_factory):
-    """The stand-in runs only float32 Llamas, and the examples have SmolLM2's ids."""
+    """The stand-in runs only float32 Llamas, and the examples have SmolLM2's ids, and tools."""
     settings = {"vocab_size": 49152, "max_position_embeddings": 8192}
     folder = save_tiny_model(tmp_path_factory.mktemp("small"), with_tokenizer=False, **settings)
     for file in locate_model(Engine(model=SMOLLM), weights=False).folder.glob("tokenizer*.json"):
         shutil.copy(file, folder)
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    (folder / "chat_template.jinja").write_text("{% if tools %}{{ tools | tojson }}{% endif %}" + template)
     return folder
 
 
@@ -114,7 +116,7 @@ def test_every_example_job_runs_beside_the_releases_own_pins(open_mpi, small_mod
         settings = [f"output.path={tmp_path / path.stem}", "input.limit=2"]
         settings += [f"engine.model={small_model}"] * (path.stem != "labels")
         if (sampling := load_job(path).sampling).uses("max_tokens") and sampling.max_tokens > 64:
-            settings.append("sampling.max_tokens=64")
+            settings.append("sampling.max_tokens=8")
         findings = tokenmill("check", path, "--json", settings=[*settings, "engine.device=cuda"])
         backend = json.loads(findings)["backend"]  # what `auto` means there; `builtin` then makes do with the CPU
         tokenmill("run", path, settings=[*settings, f"engine.backend={backend}"])

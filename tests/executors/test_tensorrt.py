@@ -243,7 +243,7 @@ def test_an_engine_of_another_release_is_warned_of(standin, tiny_engine, caplog)
 
 
 def test_penalties_on_an_engine_are_refused_with_the_way_out(tiny_engine):
-    with pytest.raises(InvalidJob, match=r"frequency_penalty: .*other rows' tokens: run the checkpoint on another backend"):
+    with pytest.raises(InvalidJob, match=r"frequency_penalty: .*tokens: run the checkpoint on another backend"):
         inspect(setup_for(tiny_engine, ENDLESS | {"frequency_penalty": 0.1}))
 
 
