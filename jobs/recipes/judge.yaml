@@ -1,4 +1,4 @@
-# Generate, judge and filter: three drafts for each topic, each graded by the model. The good ones are kept.
+# Generate, judge and filter: three drafts for each topic, each judged by the model. The good ones are kept.
 rollout: judge.py:explain
 input:
   path: ../inputs/topics.csv

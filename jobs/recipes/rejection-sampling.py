@@ -15,7 +15,7 @@ def final_number(text: str) -> float | None:
 
 
 async def solve(row: dict, llm: tokenmill.Model) -> Example | None:
-    chat = [{"role": "user", "content": f"{row['problem']} Reason step by step, and end with the number."}]
+    chat = [{"role": "user", "content": f"{row['problem']} Be brief, and end with the number."}]
     for rounds in range(1, 5):
         for result in await llm.generate(chat, n=4, temperature=0.8):
             if result.finish_reason == "stop" and final_number(result.output_text) == row["answer"]:

@@ -65,7 +65,8 @@ def test_rejection_sampling(tmp_path):
 
 @pytest.mark.slow
 def test_judge(tmp_path):
-    assert {result.record["grade"] for result in run("judge", tmp_path)} <= {3, 4, 5}
+    first, *_ = results = run("judge", tmp_path)
+    assert first.num_calls > 1 and len({result.record["explanation"] for result in results}) == len(results)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ import threading
 import traceback
 import typing
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -65,6 +66,16 @@ def load_function(source: Source) -> tuple[Function, RecordType]:
     return function, RecordType(typing.get_type_hints(annotated)["return"])
 
 
+@contextlib.contextmanager
+def _ending_on_failure() -> Iterator[None]:
+    """The event loop would only log it, and the rank would wait for ever. A worker that ends is replaced."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+
+
 class RolloutWorker:
     """Carries the messages between the rank and the event loop. A thread watches the loop, which may be blocked."""
 
@@ -97,6 +108,7 @@ class RolloutWorker:
             self._loop.call_soon_threadsafe(self._handle, *frame)
         os._exit(0)
 
+    @_ending_on_failure()
     def _handle(self, message: WorkerMessage | Closed, batch: pa.RecordBatch | None) -> None:
         if isinstance(message, StartRows):
             self._runner.start(message.rows, pa.table(batch))
@@ -118,7 +130,7 @@ class RolloutWorker:
             self._loop.call_soon_threadsafe(self._send)
 
     def _send(self) -> None:
-        with self._sending:
+        with self._sending, _ending_on_failure():
             self._is_send_due, num_handled, needs_restart = False, self._num_handled, self._runner.needs_restart
             calls, endings, records = [], [], []
             for item in (self._outbox.popleft() for _ in range(len(self._outbox))):
