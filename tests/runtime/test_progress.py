@@ -23,7 +23,7 @@ def line_at(monkeypatch):
 
     def line(second, **report):
         clock.monotonic = lambda: 1000 + second
-        ranks.hear(0, Report(state="running", **report))
+        ranks.note_message(0, Report(state="running", **report))
         return describe(gauge.measure(), 64)
 
     return line
@@ -32,7 +32,7 @@ def line_at(monkeypatch):
 def test_there_is_a_rate_and_an_eta_before_the_first_row_ends(line_at):
     budget = Budget(rows=16, prompt_tokens=16 * 500, output_tokens=16 * 100)
     line_at(0, budget=budget)
-    assert line_at(2, budget=budget, prefill_tokens=1000) == "0%  0/64 rows  500 prompt tokens/s"
+    assert line_at(2, budget=budget, prefill_tokens=1000, generated_tokens=1) == "0%  0/64 rows  500 prompt tokens/s"
     assert line_at(4, budget=budget, generated_tokens=400) == "0%  0/64 rows  100 tokens/s  ETA up to 60 s"
     # One early row does not make it 63 times as long, and many short answers make it shorter.
     assert line_at(8, budget=budget, generated_tokens=800, finished_rows=1).endswith("ETA 56 s")

@@ -87,16 +87,11 @@ class Preparer:
 
         # Where a row has several problems, the one added last is reported.
         problems: Problems = {index: (ErrorCode.BAD_OPTION, message) for index, message in options.problems.items()}
-        if self._job.input.too_long == "error":
-            why = ", as the KV cache holds no more" if room < limits.max_sequence_tokens else ""
-            for index in np.flatnonzero(too_long).tolist():
-                size = f"far more than {longest[index]:,}" if index in prompts.partial else f"{lengths[index]:,}"
-                message = f"the prompt has {size} tokens, and the limit is {longest[index]:,}{why}; see input.too_long"
-                beside = f"beside an answer of {given[index]:,} tokens, " if given[index] else ""
-                problems[index] = (ErrorCode.PROMPT_TOO_LONG, beside + message)
-        for index in np.flatnonzero((given > 0) & (longest < 1)).tolist():
-            message = f"an answer has {given[index]:,} tokens, which leaves the prompt no room"
-            problems[index] = (ErrorCode.PROMPT_TOO_LONG, message)
+        # Truncation cannot help a prompt that its answer leaves no room.
+        is_refused = too_long if self._job.input.too_long == "error" else too_long & (longest < 1)
+        for index in np.flatnonzero(is_refused).tolist():
+            length = None if index in prompts.partial else lengths[index]
+            problems[index] = (ErrorCode.PROMPT_TOO_LONG, self._why_too_long(length, longest[index], given[index]))
         problems |= dict.fromkeys(
             np.flatnonzero(lengths == 0).tolist(), (ErrorCode.EMPTY_PROMPT, "the prompt is empty")
         )
@@ -141,6 +136,14 @@ class Preparer:
         prompts = readers[0].read(chunk)
         prompts.problems.update(problems)
         return prompts, readers[1].read(chunk)
+
+    def _why_too_long(self, length: int | None, longest: int, given: int) -> str:
+        if given and longest < 1:
+            return f"an answer has {given:,} tokens, which leaves the prompt no room"
+        beside = f"beside an answer of {given:,} tokens, " if given else ""
+        size = f"far more than {longest:,}" if length is None else f"{length:,}"
+        why = ", as the KV cache holds no more" if self._limits.cache_tokens < self._limits.max_sequence_tokens else ""
+        return f"{beside}the prompt has {size} tokens, and the limit is {longest:,}{why}; see input.too_long"
 
     def _bad_ids(self, ids: Ragged) -> Problems:
         values, vocab_size = ids.values, self._limits.vocab_size

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _RATE_SECONDS = 20.0
 _PUBLISH_SECONDS = 1.0
 _ANSWERS_BEFORE_WARNING = 16
+_PREFILL_BOUND = 100  # prompt tokens for each output token
 
 
 class Meter:
@@ -55,16 +56,18 @@ class Meter:
         Only the second is known before a row ends, and the first is far too long while the first batch is ending.
         """
         generated, prefilled = sum(r.generated_tokens for r in reports), sum(r.prefill_tokens for r in reports)
-        progress.output_tokens_per_second = self._output_rate.update(now, generated)
-        progress.prompt_tokens_per_second = self._prompt_rate.update(now, prefilled)
-        estimates = []
-        if (new_rows := progress.rows - self._rows_before) and elapsed:
+        output_rate, prompt_rate = self._output_rate.update(now, generated), self._prompt_rate.update(now, prefilled)
+        new_rows, estimates = progress.rows - self._rows_before, []
+        if not new_rows and (prompt_rate or 0) > _PREFILL_BOUND * (output_rate or 0):
+            output_rate = None  # the few tokens beside the first prefills say nothing of the pace to come
+        progress.output_tokens_per_second, progress.prompt_tokens_per_second = output_rate, prompt_rate
+        if new_rows and elapsed:
             estimates.append((self.total_rows - progress.rows) * elapsed / new_rows)
         budget = sum((report.budget for report in reports), Budget())
         if budget.output_tokens:
-            most, done, rate = budget.output_tokens, generated, progress.output_tokens_per_second
+            most, done, rate = budget.output_tokens, generated, output_rate
         else:
-            most, done, rate = budget.prompt_tokens, prefilled, progress.prompt_tokens_per_second
+            most, done, rate = budget.prompt_tokens, prefilled, prompt_rate
         if most and rate and (left := most / budget.rows * (self.total_rows - self._rows_before) - done) > 0:
             estimates.append(left / rate)
         progress.eta_seconds = min(estimates, default=None)
