@@ -70,8 +70,9 @@ def test_what_vllm_would_give_another_meaning_is_refused(tiny_model, sampling, e
 def test_a_models_recommended_sampling_runs_on_as_many_gpus_as_it_is_sharded_over(tiny_model):
     sampling = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0, "presence_penalty": 1.5, "logprobs": True}
     sharding = {"tensor_parallel": 2, "expert_parallel": 2, "pipeline_parallel": 2}
-    blueprint = inspect(setup_for(tiny_model, sampling, backend="vllm", **sharding))
-    assert (blueprint.world_size, blueprint.mode) == (4, "single")
+    setup = setup_for(tiny_model, sampling, backend="vllm", **sharding)
+    assert (inspect(setup).world_size, inspect(setup).mode) == (4, "single")
+    assert llm_arguments(setup)["enable_expert_parallel"]
 
 
 def test_fp8_quantises_only_a_checkpoint_that_is_not_quantised(tiny_model, tmp_path):

@@ -6,6 +6,17 @@ from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Setup
 
+# TensorRT-LLM's `LLM` and vLLM's have the same names for these.
+_RESERVED_ON_BOTH = {
+    "model": "engine.model",
+    "tokenizer": "engine.tokenizer",
+    "dtype": "engine.dtype",
+    "trust_remote_code": "engine.trust_remote_code",
+    "load_format": "engine.weights",
+    "tensor_parallel_size": "engine.tensor_parallel",
+    "pipeline_parallel_size": "engine.pipeline_parallel",
+}
+
 
 def refuse(setup: Setup, reasons: Mapping[str, str]) -> None:
     """Raise `InvalidJob` if the job uses any of these keys, such as `sampling.top_logprobs` or `engine.dtype`.
@@ -35,6 +46,7 @@ def refuse_other_backends_settings(setup: Setup) -> None:
 
 def refuse_reserved_options(setup: Setup, reserved: Mapping[str, str | None]) -> None:
     """`reserved` has the library's arguments that `engine.options` must not hold, and our setting for each, if any."""
+    reserved = {**_RESERVED_ON_BOTH, **reserved}
     for option in setup.engine.options.keys() & reserved.keys():
         remedy = f"set {reserved[option]} instead" if reserved[option] else "tokenmill sets it"
         raise InvalidJob(f"engine.options.{option}: {remedy}")

@@ -13,13 +13,6 @@ _DRIVER_GIB, _MAX_MEMORY_SHARE = 1, 0.9
 
 # Arguments that the placement, the limits or the meaning of an option rest on, and our setting for each.
 RESERVED_OPTIONS = {
-    "model": "engine.model",
-    "tokenizer": "engine.tokenizer",
-    "dtype": "engine.dtype",
-    "trust_remote_code": "engine.trust_remote_code",
-    "load_format": "engine.weights",
-    "tensor_parallel_size": "engine.tensor_parallel",
-    "pipeline_parallel_size": "engine.pipeline_parallel",
     "enable_expert_parallel": "engine.expert_parallel",
     "data_parallel_size": "replicas",
     "max_num_seqs": "engine.max_batch_size",
@@ -96,6 +89,7 @@ def values_out_of_range(sampling: Sampling) -> dict[str, str]:
 def llm_arguments(setup: Setup) -> dict[str, Any]:
     """For `vllm.LLM`, with `engine.options` on top. What the job leaves unset keeps vLLM's default."""
     engine, sampling, model = setup.engine, setup.sampling, setup.model
+    dtype = checkpoint_dtype(setup)
     arguments: dict[str, Any] = {
         "model": str(model.folder),
         "config_format": "hf",  # the files that we read too, where Mistral's own lie beside them
@@ -103,9 +97,9 @@ def llm_arguments(setup: Setup) -> dict[str, Any]:
         "trust_remote_code": engine.trust_remote_code,
         "skip_tokenizer_init": not sampling.is_constrained,
         "language_model_only": True,
-        "dtype": checkpoint_dtype(setup),
+        "dtype": dtype,
         "quantization": "fp8_per_tensor" if engine.quantization == "fp8" and not is_fp8(model) else None,
-        "kv_cache_dtype": checkpoint_dtype(setup) if engine.kv_dtype == "model" else engine.kv_dtype,
+        "kv_cache_dtype": {"fp8": "fp8", "model": None if dtype == "float32" else dtype}.get(engine.kv_dtype),
         "tensor_parallel_size": engine.tensor_parallel,
         "pipeline_parallel_size": engine.pipeline_parallel,
         "enable_expert_parallel": engine.expert_parallel > 1,

@@ -22,13 +22,6 @@ HYBRID_KEYS = {"hybrid_override_pattern", "linear_key_head_dim"}  # in the confi
 
 # Arguments that the placement, the limits or the meaning of an option rest on, and our setting for each.
 RESERVED_OPTIONS = {
-    "model": "engine.model",
-    "tokenizer": "engine.tokenizer",
-    "dtype": "engine.dtype",
-    "trust_remote_code": "engine.trust_remote_code",
-    "load_format": "engine.weights",
-    "tensor_parallel_size": "engine.tensor_parallel",
-    "pipeline_parallel_size": "engine.pipeline_parallel",
     "moe_expert_parallel_size": "engine.expert_parallel",
     "max_batch_size": "engine.max_batch_size",
     "max_num_tokens": "engine.max_batch_tokens",
