@@ -58,7 +58,7 @@ def test_architectures_are_refused_by_name(tmp_path, model_type, cause):
     import transformers
 
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    with pytest.raises(InvalidJob, match=f"{model_type} .*{cause}.*vllm"):
+    with pytest.raises(InvalidJob, match=f"{model_type} .*{cause}"):
         builtin.inspect(make_setup(tmp_path, weights="random"))
 
 

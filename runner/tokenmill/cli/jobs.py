@@ -79,6 +79,9 @@ def check(
     sample: Annotated[
         int | None, typer.Option(min=1, help="Rows to examine. By default all ids, or 50,000 texts.")
     ] = None,
+    gpu_gb: Annotated[
+        float | None, typer.Option(min=1, help="GiB of the GPU to fit the model on. By default this machine's.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Validate the job, its engine and its data with no GPU, and estimate tokens, GPU-hours and disk."""
@@ -91,7 +94,7 @@ def check(
     from tokenmill.tools.check.findings import Rate, check_job
     from tokenmill.tools.check.text import describe
 
-    findings = check_job(job, Rate.from_report(bench) if bench else Rate(rate) if rate else None, sample)
+    findings = check_job(job, Rate.from_report(bench) if bench else Rate(rate) if rate else None, sample, gpu_gb)
     print(json.dumps(findings, indent=1) if as_json else describe(findings))
     if "error_rows" in findings and findings["error_rows"] > job.max_error_rate * findings["rows"]:
         raise TooManyErrorRows(f"more rows would fail than max_error_rate ({job.max_error_rate:g}) allows")

@@ -82,9 +82,7 @@ def _check_expert_parallel(setup: Setup) -> None:
 def _refuse_what_needs_our_decoder(setup: Setup) -> None:
     engine, reason = setup.engine, f"this {setup.model.config['model_type']} runs on transformers' code, which has none"
     if quantization_scheme(setup):
-        raise InvalidJob(
-            f"engine.model is quantised, and {reason}. Name the unquantised model, or try engine.backend: vllm"
-        )
+        raise InvalidJob(f"engine.model is quantised, and {reason}. Name the unquantised model")
     settings = (
         "tensor_parallel",
         "quantization",

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from tokenmill.executors.builtin.scheduling.layout import KvNeed, StateNeed
+
 
 class Activation(NamedTuple):
     """`clamped` is gpt-oss's: (up + 1) * gate * sigmoid(alpha * gate), with both held within the limit."""
@@ -40,6 +42,10 @@ class AttentionSpec:
     """Each query is followed by a gate for its head's output."""
     sinks: bool = False
 
+    def need(self, ranks: int, itemsize: int) -> KvNeed:
+        """Of one rank. Where ranks outnumber KV heads, several hold the same one."""
+        return KvNeed(self.heads // ranks, max(1, self.kv_heads // ranks), self.dim, self.dim, itemsize, self.window)
+
 
 @dataclass(frozen=True)
 class LatentAttentionSpec:
@@ -54,6 +60,9 @@ class LatentAttentionSpec:
     rope: Rope
     bias: bool
 
+    def need(self, ranks: int, itemsize: int) -> KvNeed:
+        return KvNeed(self.heads // ranks, 1, self.rope.dim, self.rank, itemsize)
+
 
 @dataclass(frozen=True)
 class DeltaNetSpec:
@@ -61,6 +70,9 @@ class DeltaNetSpec:
     value_heads: int
     dim: int
     taps: int
+
+    def need(self, ranks: int, itemsize: int) -> StateNeed:
+        return StateNeed(self.key_heads // ranks, self.value_heads // ranks, self.dim, itemsize)
 
 
 @dataclass(frozen=True)

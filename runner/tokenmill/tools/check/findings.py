@@ -9,8 +9,10 @@ from pathlib import Path
 
 from tokenmill.checkpoint.files import ModelFiles, read_json
 from tokenmill.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.cluster.gpus import read_gpu
 from tokenmill.cluster.placement import RankHost, local_hosts
 from tokenmill.errors import InvalidJob
+from tokenmill.executors.builtin.fit import Fit, estimate_fit
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.spec import Job
@@ -36,6 +38,7 @@ from tokenmill.tools.check.schema import (
 )
 
 SAMPLE_ROWS_OF_TEXT = 50_000
+_ROLLOUT_PROMPT_TOKENS = 1024  # a guess, as only its function knows
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _BYTES_PER_RESULT = 32
 _TEXT_BYTES_PER_TOKEN = 5
@@ -59,7 +62,9 @@ class Rate:
         raise InvalidJob(f"--bench: {path} is not a report of `tokenmill bench` in which tokens were generated")
 
 
-def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None) -> Findings:
+def check_job(
+    job: Job, rate: Rate | None = None, sample_rows: int | None = None, gpu_gb: float | None = None
+) -> Findings:
     """Raises `InvalidJob` for whatever a run would refuse. Writes nothing but the hub's cache."""
     dataset = open_input(job)
     check_output_path(job)
@@ -81,11 +86,14 @@ def check_job(job: Job, rate: Rate | None = None, sample_rows: int | None = None
         "eos_ids": list(setup.model.eos_ids),
         "placement": _placement(resolved, on_cluster),
         "warnings": list(job_warnings(job, dataset, setup)),
+        "fit": _fit(resolved, gpu_gb, _ROLLOUT_PROMPT_TOKENS) if rollout else None,
         "output_problem": _output_problem(job, resolved, dataset, rollout),
     }
     if rollout:
         return RolloutFindings(**findings, rollout=_describe_rollout(rollout, dataset))
-    return _with_prompts(findings, job, resolved, dataset, rate, sample_rows)
+    found = _with_prompts(findings, job, resolved, dataset, rate, sample_rows)
+    found["fit"] = _fit(resolved, gpu_gb, (found["prompt_lengths"] or {}).get("p50", 0))
+    return found
 
 
 def _describe_rollout(rollout: Rollout, dataset: Dataset) -> RolloutDescription:
@@ -130,6 +138,19 @@ def _with_prompts(
         "free_disk_bytes": shutil.disk_usage(folder).free,
         "time": _time(rate, totals["output_tokens"], dataset.num_rows, findings["placement"]) if rate else None,
     }
+
+
+def _fit(resolved: Resolved, gpu_gb: float | None, prompt_tokens: int) -> Fit | None:
+    """On the GPU that the command or the job names, or else on this machine's."""
+    setup = resolved.setup
+    readings = (read_gpu(gpu.uuid) for host in resolved.hosts for gpu in host.gpus if gpu.uuid)
+    gpu_gb = (
+        gpu_gb or setup.engine.gpu_memory_gb or min((each.total_bytes / 2**30 for each in readings if each), default=0)
+    )
+    if not gpu_gb or setup.engine.backend != "builtin":
+        return None
+    tokens = min(max(1, prompt_tokens + setup.sampling.max_tokens), resolved.blueprint.limits.max_sequence_tokens)
+    return estimate_fit(setup, int(gpu_gb * 2**30), tokens)
 
 
 def _placement(resolved: Resolved, on_cluster: bool) -> PlacementFindings:

@@ -2,6 +2,8 @@
 
 from typing import TypedDict, final
 
+from tokenmill.executors.builtin.fit import Fit
+
 
 class PlacementFindings(TypedDict):
     where: str
@@ -22,6 +24,7 @@ class JobFindings(TypedDict):
     context_tokens: int
     eos_ids: list[int]
     placement: PlacementFindings
+    fit: Fit | None
     warnings: list[str]
     output_problem: str | None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tokenmill.executors.builtin.fit import USEFUL_SEQUENCES
 from tokenmill.report.format import counted, duration, number, percent, printable, size
 from tokenmill.tools.check.schema import (
     Findings,
@@ -28,7 +29,7 @@ _SIGNS = {
 
 
 def describe(findings: Findings) -> str:
-    engine = {"Engine": _engine(findings), "Placement": _placement(findings)}
+    engine = {"Engine": _engine(findings), "Placement": _placement(findings), "GPU memory": _fit(findings)}
     if "rollout" in findings:
         sections = {"Rollout": _rollout(findings), **engine}
     else:
@@ -82,6 +83,19 @@ def _placement(findings: Findings) -> Iterator[str]:
         yield f"replica {index}: " + "; ".join(f"{node}, GPU {','.join(names)}" for node, names in nodes.items())
     if placement["gpus"] and len(replicas) > _REPLICAS_SHOWN:
         yield f"and {number(len(replicas) - _REPLICAS_SHOWN)} more"
+
+
+def _fit(findings: Findings) -> Iterator[str]:
+    if (fit := findings["fit"]) is None:
+        return
+    held = f"{counted(fit['sequences'], 'sequence')} of {number(fit['sequence_tokens'])} tokens"
+    rest = f"the rest holds about {held}" if fit["sequences"] else "that leaves no room for a sequence"
+    yield f"The weights take {size(fit['weight_bytes'])} of each GPU's {size(fit['gpu_bytes'])}, and {rest}."
+    useful = f"a useful batch of {USEFUL_SEQUENCES}"
+    if least := fit["least_tensor_parallel"]:
+        yield f"The least engine.tensor_parallel that holds {useful} is {least}."
+    else:
+        yield f"No engine.tensor_parallel holds {useful}: try engine.quantization and engine.kv_dtype: fp8."
 
 
 def _first_prompt(findings: PromptFindings) -> Iterator[str]:

@@ -83,7 +83,7 @@ def check_architecture(config: Config) -> None:
         raise InvalidJob(f"engine.model is a {classes[0]}, which has no head for tokens: name a causal language model")
     else:
         return
-    raise InvalidJob(f"engine.model: {model_type} {fault}. Name another model, or try engine.backend: vllm")
+    raise InvalidJob(f"engine.model: {model_type} {fault}. Name another model")
 
 
 def settle_context(config: Config, stated: int, wanted: int | None) -> int:

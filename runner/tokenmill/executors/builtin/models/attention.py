@@ -62,7 +62,7 @@ class Attention:
         self.out = loader.after_mixing().linear(out, input_bound=value_bound)
         self._attended_form = self.out.form if value_bound else PLAIN
 
-        self.need = KvNeed(num_heads, num_kv_heads, dim, dim, loader.dtype.itemsize, spec.window)
+        self.need = spec.need(shard.size, loader.dtype.itemsize)
         if loader.precision.fp8_kv and key_bound and value_bound and shard.least(_suits_fp8(key, norm, dim)):
             self.need = _in_fp8(self.need, key_bound, value_bound, self._rotations)
 
@@ -119,7 +119,7 @@ class LatentAttention:
         out = loader.columns("o_proj", spec.heads * spec.value_dim, scaled(heads, spec.value_dim), spec.bias)
         self.out = loader.after_mixing().linear(out)
 
-        self.need = KvNeed(num_heads, 1, rotated_dim, spec.rank, loader.dtype.itemsize)
+        self.need = spec.need(loader.shard.size, loader.dtype.itemsize)
         if loader.precision.fp8_kv:
             self.need = _in_fp8(self.need, output_bound(key, norm), norm_bound(latent_norm), self._rotations)
 

@@ -9,7 +9,6 @@ from tokenmill.executors.builtin.kernels.operands import PLAIN, Batch, DeltaCach
 from tokenmill.executors.builtin.models.linear import make_linear
 from tokenmill.executors.builtin.models.loader import Loader, input_bound, scaled
 from tokenmill.executors.builtin.models.weights import Weight, concatenate
-from tokenmill.executors.builtin.scheduling.layout import StateNeed
 
 
 class DeltaNet:
@@ -18,7 +17,7 @@ class DeltaNet:
     def __init__(self, spec: DeltaNetSpec, loader: Loader, norm: Tensor | None) -> None:
         key_heads, dim = loader.shard.heads(spec.key_heads), spec.dim
         heads = scaled(key_heads, spec.value_heads // spec.key_heads)
-        self.need = StateNeed(key_heads.stop - key_heads.start, heads.stop - heads.start, dim, loader.dtype.itemsize)
+        self.need = spec.need(loader.shard.size, loader.dtype.itemsize)
         self._eps = loader.model.eps
 
         # The rows of queries, keys and values, where they are stored one after the other.

@@ -105,5 +105,5 @@ def _type_name(rounding: dict[str, Any]) -> str:
 def _refuse(what: str) -> NoReturn:
     raise InvalidJob(
         f"engine.model is quantised with {what}, and the builtin backend reads only FP8 and gpt-oss's MXFP4. "
-        "Name the unquantised model and set engine.quantization: fp8, or set engine.backend: vllm"
+        "Name the unquantised model and set engine.quantization: fp8"
     )

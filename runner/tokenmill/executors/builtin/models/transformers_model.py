@@ -143,7 +143,7 @@ def _attention(
 def _cannot_run(module: Any, reason: str) -> InvalidJob:
     return InvalidJob(
         f"engine.model: the builtin backend cannot run {type(module).__name__} as transformers "
-        f"{transformers.__version__} has it, since {reason}. Upgrade transformers, or try engine.backend: vllm"
+        f"{transformers.__version__} has it, since {reason}. Upgrade transformers"
     )
 
 

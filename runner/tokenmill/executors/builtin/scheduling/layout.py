@@ -100,9 +100,13 @@ class Layout:
         """The most that go with so many main pages, while their sequence decodes."""
         return len(self.window_tables) * np.minimum(main_pages, -(-(self.window - 1) // PAGE_TOKENS) + 1)  # type: ignore[no-any-return]
 
+    def own_pages(self, main_pages: int) -> int:
+        """All that a sequence holds with so many main pages."""
+        return main_pages + int(self.window_pages(main_pages)) + self.state_pages
+
     def pages_alone(self, main_pages: int) -> int:
         """What a sequence needs with the engine to itself, if its state is copied from a snapshot."""
-        return main_pages + int(self.window_pages(main_pages)) + 2 * self.state_pages
+        return self.own_pages(main_pages) + self.state_pages
 
     def longest_sequence(self, num_pages: int) -> int:
         return PAGE_TOKENS * bisect.bisect(range(1, num_pages + 1), num_pages, key=self.pages_alone)

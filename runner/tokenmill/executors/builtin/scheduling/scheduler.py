@@ -74,7 +74,7 @@ class Scheduler:
         if not row.is_beam_search:
             return layout.pages_alone(num_pages) <= self._pool.capacity
         width, num_common = len(row.sequences), num_prompt // PAGE_TOKENS
-        needed = layout.pages_alone(num_common) + width * self._own_pages(num_pages - num_common)
+        needed = layout.pages_alone(num_common) + width * layout.own_pages(num_pages - num_common)
         return width <= len(self.slots.ticket) and needed <= self._pool.capacity
 
     def schedule(self) -> tuple[Indices, list[Prefill]]:
@@ -158,9 +158,6 @@ class Scheduler:
         expected = np.minimum(np.maximum(typical, num_generated + PAGE_TOKENS), max_tokens)
         return np.asarray(_pages_for(num_prompt, expected), np.int32)
 
-    def _own_pages(self, main_pages: int) -> int:
-        return main_pages + int(self._layout.window_pages(main_pages)) + self._layout.state_pages
-
     def _look_ahead(self) -> tuple[int, int]:
         """The pages that running sequences are not expected to need, and the tokens that this step should have."""
         slots, policy, running = self.slots, self.policy, np.flatnonzero(self.slots.ticket)
@@ -204,7 +201,7 @@ class Scheduler:
 
         idle_pages = sum(int(np.count_nonzero(self._pool.holders[pages] == 0)) for pages in prefix)
         common_pages = idle_pages + num_full - num_cached + int(layout.window_pages(num_full - num_cached))
-        own_pages = self._own_pages(
+        own_pages = layout.own_pages(
             int(self._expected_pages(num_prompt, num_generated, row.request.max_tokens)) - num_full
         )
         count = min(

@@ -15,7 +15,7 @@ from tokenmill.executors.builtin.scheduling import layout
 CHUNK, RING = tl.constexpr(layout.CHUNK_TOKENS), tl.constexpr(layout.CONV_RING)
 ENTRIES, FLUSH = tl.constexpr(layout.LOG_ENTRIES), tl.constexpr(layout.LOG_FLUSH)
 _CONV_HEADS = 8
-_DECODE_COLUMNS, _DECODE_WARPS, _DECODE_STAGES = 64, 4, 1
+_DECODE_COLUMNS, _DECODE_WARPS = 32, 1
 _RUN_COLUMNS, _RUN_WARPS, _RUN_STAGES = 32, 4, 2
 
 
@@ -40,7 +40,7 @@ def delta_rule(mixed: Tensor, gates: Tensor, rates: Tensor, biases: Tensor, batc
     if len(batch.decode_tiles):
         _decode[(len(batch.decode_tiles) * num_value_heads,)](
             mixed, gates, rates, biases, outputs, batch.decode_tiles, *states, gates.stride(0), *heads,
-            min(dim, _DECODE_COLUMNS), _DECODE_STAGES, num_warps=_DECODE_WARPS,
+            min(dim, _DECODE_COLUMNS), num_warps=_DECODE_WARPS,
         )  # fmt: skip
     if len(batch.runs):
         solvers = mixed.new_empty((count, num_value_heads, 2, CHUNK.value))
@@ -122,7 +122,7 @@ def _decode(
     mixed_ptr, gates_ptr, rates_ptr, biases_ptr, outputs_ptr, tiles_ptr,
     pages_ptr, matrix_places_ptr, log_places_ptr, table_ptr, table_stride, page_stride,
     GATES_STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
-    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     tile_ptr, head = tiles_ptr + tl.program_id(0) // HEADS * 5, tl.program_id(0) % HEADS
     first_token, count, slot, end = (
@@ -143,7 +143,7 @@ def _decode(
     first_entry = tl.where(pending >= FLUSH, 0, pending)
 
     # A few columns at a time take few registers, so that many programs can wait for memory at once.
-    for first_column in tl.range(0, DIM, COLUMNS, num_stages=STAGES):
+    for first_column in range(0, DIM, COLUMNS):
         columns = first_column + tl.arange(0, COLUMNS)
         state_ptr, updates_ptr = matrix_ptr + dims[:, None] * DIM + columns[None, :], log_ptr + ENTRIES * DIM + columns
         state = tl.load(state_ptr)

@@ -38,14 +38,14 @@ def _launch(device: torch.device, dtype: torch.dtype, block: int, tile_size: int
     depth = mxfp4.GROUP if dtype == torch.int16 else min(block or 128, 128 // dtype.itemsize)
     if not has_large_shared_memory(device) or dtype == torch.float32:
         return Launch(64, depth, 4, 2)
-    if dtype == torch.int16:
-        return Launch(128, depth, 4, 3)
+    if dtype.itemsize == 1 or dtype == torch.int16:
+        return Launch(128, depth, 4, 3) if tile_size >= 64 or dtype == torch.int16 else Launch(64, depth, 4, 4)
     return Launch(*{128: (256, depth, 8, 4), 64: (128, depth, 8, 3)}.get(tile_size, (64, depth, 4, 4)))
 
 
 def _tile_size(pairs_per_expert: float) -> int:
     """Large enough for most experts' pairs, so that their weights are read once."""
-    return max(16, min(128, ceil_power_of_2(int(1.5 * pairs_per_expert) + 1)))
+    return max(16, min(128, ceil_power_of_2(int(1.25 * pairs_per_expert) + 1)))
 
 
 @functools.cache
