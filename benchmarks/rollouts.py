@@ -74,7 +74,7 @@ def run_on_gpu(workload, *overrides):
 
 
 def time_gpu(cases, overrides):
-    cases = cases or ["once:2048", "four_turns:1024"]
+    cases = cases or ["once:3072", "four_turns:768"]
     for function, rows in (case.split(":") for case in cases):
         rollout = f"rollout=support.rollouts:{function}"
         if function == "once":
@@ -84,10 +84,10 @@ def time_gpu(cases, overrides):
             )
             print(f"plain {plain:,.0f} tokens/s, rollout of one call {once:,.0f}: {once / plain:.1%}", flush=True)
         else:
-            # The chats end at 384 tokens each, and the cache holds a quarter of them.
-            turn = 48
-            cache = f"engine.kv_tokens={int(rows) * 2 * turn}"
-            stats = run_on_gpu(f"8b-fp8:{turn}/{turn}:{rows}", cache, *overrides, rollout)
+            # A long job in small: the cache holds a quarter of the finished chats, and the batch a third.
+            turn = 100
+            small = f"engine.kv_tokens={int(rows) * 2 * turn}", f"engine.max_batch_size={int(rows) // 3}"
+            stats = run_on_gpu(f"8b-fp8:{turn}/{turn}:{rows}", *small, *overrides, rollout)
             computed = stats["prompt_tokens"] - stats["reused_tokens"] + stats["output_tokens"]
             distinct = int(rows) * 8 * turn
             rate, preemptions = stats["output_tokens_per_second"], stats["counters"]["preemptions"]
