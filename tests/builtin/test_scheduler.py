@@ -8,7 +8,7 @@ from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, KvNeed, S
 from tokenmill.executors.builtin.scheduling.pages import SCRATCH_PAGE, PagePool
 from tokenmill.executors.builtin.scheduling.prefixes import page_digests
 from tokenmill.executors.builtin.scheduling.rows import Row
-from tokenmill.executors.builtin.scheduling.scheduler import Policy, Scheduler
+from tokenmill.executors.builtin.scheduling.scheduler import Drafting, Drafts, Policy, Scheduler
 from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.step import build_step
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes, decoding_tiles
@@ -69,8 +69,11 @@ class TokenDevice:
             window = self.cache[line[table.columns(seen // PAGE_TOKENS)], seen % PAGE_TOKENS]
             assert window.tolist() == context[-self.layout.window :]
         if len(state := line[self.layout.state_columns]):
-            assert len(context) == 1 or (self.cache[state] == hash(tuple(context[:-1]))).all()
-            self.cache[state] = hash(tuple(context))
+            kept = self.layout.max_drafts + 1  # the latest states, so that it can go back to before a wrong draft
+            assert (
+                len(context) == 1 or (self.cache[state, (len(context) - 1) % kept] == hash(tuple(context[:-1]))).all()
+            )
+            self.cache[state, len(context) % kept] = hash(tuple(context))
 
     def copy(self, copies):
         sources, targets = np.array(copies, int).reshape(-1, 2).T
@@ -100,6 +103,17 @@ def random_rows(random):
         )
 
 
+def guess(slots, decoding, random):
+    """Drafts of any length, most of which are right."""
+    tokens = np.zeros((len(decoding), slots.layout.max_drafts), np.int32)
+    for drafts, slot in zip(tokens, decoding, strict=True):
+        context = [*slots.sequences[slot].row.request.input_ids.tolist(), *slots.generated(slot).tolist()]
+        for nth in range(len(drafts)):
+            context.append(next_token(context, int(slots.seed[slot])) + int(random.random() < 0.3))
+            drafts[nth] = context[-1]
+    return Drafts(tokens, (random.random(tokens.shape) * (random.random(tokens.shape) < 0.7)).cumprod(1))
+
+
 def simulate(needs, seed):
     random = np.random.default_rng(seed)
     num_slots = int(random.choice([2, 9, 64]))
@@ -115,7 +129,9 @@ def simulate(needs, seed):
 
     in_flight = []
     while unfinished:
-        decoding, prefills = scheduler.schedule()
+        is_drafting = seed % 3 == 1 and random.random() < 0.8
+        drafting = Drafting(lambda decoding: guess(slots, decoding, random), by_halves=random.random() < 0.5)
+        decoding, prefills = scheduler.schedule(drafting if is_drafting else None)
         assert len(decoding) or prefills or in_flight, "the queue has stalled"
         device.copy(scheduler.take_restores())
         step, readout = build_step(slots, decoding, prefills, TileSizes(shared=16, prefill=8))
@@ -124,8 +140,14 @@ def simulate(needs, seed):
         scheduler.counters["shared_tiles"] += len(step.shared_tiles)
         device.copy(slots.take_page_copies())
 
-        for slot, ticket, token in in_flight:
-            if slots.ticket[slot] == ticket:
+        was_right = False
+        for slot, ticket, depth, draft, token in in_flight:
+            counts = slots.ticket[slot] == ticket and (was_right or not depth)
+            was_right = counts and token == draft
+            if counts:
+                slots.num_drafts[slot] = 0
+                slots.num_scheduled[slot] += depth > 0
+                scheduler.counters["accepted_draft_tokens"] += depth > 0
                 slots.add_token(np.array([slot]), np.array([token]))
                 if (
                     stops(slots.sequences[slot].row.request, token)
@@ -135,9 +157,11 @@ def simulate(needs, seed):
                     assert sequence.tokens.tolist() == expected_answer(sequence.row.request, sequence.seed)
                     unfinished.remove(sequence)
         in_flight = []
-        for line, slot, ticket in zip(readout.lines, readout.slots, readout.tickets, strict=True):
+        for line, slot, *others in zip(
+            readout.lines, readout.slots, readout.tickets, readout.depths, readout.drafts, strict=True
+        ):
             device.last_tokens[slot] = next_token(lines[line], int(slots.seed[slot]))
-            in_flight.append((slot, ticket, device.last_tokens[slot]))
+            in_flight.append((slot, *others, device.last_tokens[slot]))
         if random.random() < 0.005:
             cancelled = rows[random.integers(len(rows))]
             scheduler.drop({cancelled})
@@ -151,7 +175,7 @@ def simulate(needs, seed):
 @pytest.mark.parametrize("model", MODELS)
 def test_every_sequence_sees_its_own_context_whatever_is_shared_preempted_or_cancelled(model):
     counters = [simulate(MODELS[model], seed) for seed in range(9)]
-    for name in ("preemptions", "shared_tiles", "reused_tokens"):
+    for name in ("preemptions", "shared_tiles", "reused_tokens", "accepted_draft_tokens"):
         assert sum(counter[name] for counter in counters) > 30, name
 
 

@@ -76,6 +76,11 @@ class Grammars:
         self.advance(matcher, ids)
         return matcher
 
+    def after(self, matcher: LLMatcher, token: int) -> LLMatcher | None:
+        """A copy that has seen one more token, or None if that may not come next."""
+        matcher = matcher.deep_copy()
+        return matcher if self.advance(matcher, [token]) else None
+
     def advance(self, matcher: LLMatcher, ids: list[int]) -> bool:
         """Whether the tokens kept to the grammar."""
         return all(matcher.consume_token(self._eos_id if token in self._other_eos_ids else token) for token in ids)

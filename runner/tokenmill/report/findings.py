@@ -53,6 +53,9 @@ def _about_speed(stats: Stats) -> Iterator[str]:
             f"The KV cache filled up, and sequences were preempted {counted(preemptions, 'time')}. "
             "More GPU memory, engine.kv_dtype: fp8 or a lower engine.max_batch_size would save that work."
         )
+    if drafted := stats["counters"].get("draft_tokens"):
+        accepted = stats["counters"].get("accepted_draft_tokens", 0)
+        yield f"Speculation drafted {counted(drafted, 'token')}, and {percent(accepted / drafted)} were accepted."
     reused = stats["reused_tokens"] or 0
     if reused > _NOTABLE_SHARE * stats["prompt_tokens"]:
         yield f"Shared prefixes saved {percent(reused / stats['prompt_tokens'])} of the prefill."

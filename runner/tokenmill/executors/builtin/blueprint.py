@@ -16,6 +16,7 @@ from tokenmill.executors.builtin.models.precision import dtype_name, precision_o
 from tokenmill.executors.limits import checkpoint_limits
 from tokenmill.executors.protocol import Blueprint, Limits, Setup
 from tokenmill.executors.unsupported import refuse
+from tokenmill.job.engine import Engine
 
 MAX_BATCH_SIZE = 4096
 
@@ -41,6 +42,13 @@ def inspect(setup: Setup) -> Blueprint:
     limits = _limits(setup)
     _check_sampling(setup, limits)
     return Blueprint(limits, size, "leader" if size > 1 else "single", dtype=dtype_name(setup))
+
+
+def draft_source(engine: Engine) -> str:
+    """What `engine.speculation` drafts from. Random weights write loops, which would flatter any drafts."""
+    if engine.speculation != "auto":
+        return engine.speculation
+    return "none" if engine.weights == "random" else "ngram"
 
 
 def _require(package: str, user: str) -> None:

@@ -7,6 +7,7 @@ import pyarrow as pa
 import torch
 
 from tokenmill.executors.batches import completion_schema, pack_completions, unpack_requests
+from tokenmill.executors.builtin.blueprint import draft_source
 from tokenmill.executors.builtin.decoding.draws import Drawn
 from tokenmill.executors.builtin.decoding.tracker import RequestTracker
 from tokenmill.executors.builtin.device.broadcast import BroadcastWorker, follow
@@ -14,6 +15,9 @@ from tokenmill.executors.builtin.scheduling.pages import PagePool
 from tokenmill.executors.builtin.scheduling.scheduler import Policy, Scheduler
 from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.step import Readout, build_step
+from tokenmill.executors.builtin.speculation.ngrams import NgramDrafter
+from tokenmill.executors.builtin.speculation.payoff import Payoff
+from tokenmill.executors.builtin.speculation.speculator import Speculator
 from tokenmill.executors.builtin.startup import start_engine
 from tokenmill.executors.protocol import ExecutorStats, Setup
 
@@ -37,6 +41,11 @@ class BuiltinExecutor:
         )
         self._scheduler = Scheduler(self._slots, policy)
         self._tracker = RequestTracker(setup, self._scheduler, self.limits.vocab_size)
+        self._speculator = None
+        if draft_source(engine) != "none":
+            drafter = NgramDrafter(self._slots, self.limits.vocab_size)
+            payoff = Payoff(loaded.step_cost) if engine.speculation == "auto" else None
+            self._speculator = Speculator(self._slots, drafter, payoff, loaded.free_tokens)
         self._in_flight: list[Callable[[], None]] = []  # each waits for a result of the last step, and records it
         self._num_steps = 0
         self._is_closed = False
@@ -87,20 +96,31 @@ class BuiltinExecutor:
 
     def _step(self) -> None:
         """Launch a forward pass, and while it runs record the last one's tokens, which its draws may depend on."""
-        decoding, prefills = self._scheduler.schedule()
+        speculator = self._speculator
+        drafting = speculator.drafting() if speculator else None
+        if drafting and not drafting.by_halves:
+            self._record()
+        decoding, prefills = self._scheduler.schedule(drafting)
         if restores := self._scheduler.take_restores():
             self._workers.copy_pages(restores)
-        readout = None
-        if len(decoding) or prefills:
-            step, readout = build_step(self._slots, decoding, prefills, self._loaded.worker.tile_sizes)
-            self._workers.forward(step)
-            self._copy_pages()  # for snapshots, and for cohorts that have just finished their prefill
-            self._num_steps += 1
-            self._scheduler.counters["shared_prefix_tiles"] += len(step.shared_tiles)
-        for record in self._in_flight:
+        if not len(decoding) and not prefills:
+            self._record()
+            return
+        step, readout = build_step(self._slots, decoding, prefills, self._loaded.worker.tile_sizes)
+        self._workers.forward(step)
+        self._copy_pages()  # for snapshots, and for cohorts that have just finished their prefill
+        self._num_steps += 1
+        self._scheduler.counters["shared_prefix_tiles"] += len(step.shared_tiles)
+        self._record()
+        self._in_flight = self._read_out(readout)
+        if speculator:
+            self._in_flight.append(lambda: speculator.record_step(step, readout, drafting is not None))
+
+    def _record(self) -> None:
+        recorders, self._in_flight = self._in_flight, []
+        for record in recorders:
             record()
         self._copy_pages()  # for beams that have just forked
-        self._in_flight = self._read_out(readout) if readout else []
 
     def _copy_pages(self) -> None:
         if copies := self._slots.take_page_copies():
@@ -111,8 +131,8 @@ class BuiltinExecutor:
         if readout.scored:
             scores = self._workers.score(tracker.plan_prompt_lines(readout.scored))
             recorders.append(lambda: tracker.record_prompt_scores(readout.scored, *scores.wait()))
-        draws, tickets = tracker.plan_draws(readout)
-        if len(tickets):
+        draws, drawing = tracker.plan_draws(readout)
+        if len(drawing.lines):
             drawn = self._workers.draw(draws)
-            recorders.append(lambda: tracker.record_draws(draws.slots, tickets, Drawn(*drawn.wait())))
+            recorders.append(lambda: tracker.record_draws(drawing, Drawn(*drawn.wait())))
         return recorders

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import torch
 
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.builtin.blueprint import inspect
+from tokenmill.executors.builtin.blueprint import draft_source, inspect
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.memory import GIB, affordable_pages, rehearse_forward
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.models.architectures import has_description
 from tokenmill.executors.builtin.models.loading import load_model
+from tokenmill.executors.builtin.models.model import Model
 from tokenmill.executors.builtin.models.shard import Shard, join_shards
-from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, lay_out
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, Layout, lay_out
+from tokenmill.executors.builtin.scheduling.scheduler import PRODUCT_TILE_TOKENS
+from tokenmill.executors.builtin.speculation.payoff import StepCost
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.job.engine import Engine
 
@@ -21,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _MAX_BATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
 _CPU_BATCH_SIZE = 256
+_CPU_FREE_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Loaded:
     max_batch_tokens: int
     num_pages: int
     free_tokens: int
+    step_cost: StepCost
 
 
 def start_engine(setup: Setup) -> Loaded:
@@ -45,12 +50,14 @@ def start_engine(setup: Setup) -> Loaded:
     max_batch_size = min(max_batch_size, max_batch_tokens)
     model = load_model(setup, shard)
     layout = lay_out(model.cache_needs, bounds.max_sequence_tokens, max_batch_tokens)
+    step_cost = _step_cost(setup, shard, model, layout)
     worker = Worker(model, layout, setup.sampling, device)
 
     wanted_pages = max_batch_size * layout.pages_for_tokens(layout.main_columns * PAGE_TOKENS)
     if engine.kv_tokens:
         wanted_pages = layout.pages_for_tokens(engine.kv_tokens)
-    num_pages = shard.least(min(wanted_pages, affordable_pages(worker, setup, max_batch_tokens, max_batch_size) - 1))
+    affordable = affordable_pages(worker, setup, max_batch_tokens, max_batch_size, draft_source(engine) != "none")
+    num_pages = shard.least(min(wanted_pages, affordable - 1))
     if not (cache_tokens := layout.longest_sequence(num_pages)):
         raise InvalidJob(
             "no memory is left for the KV cache: raise engine.kv_tokens or engine.tensor_parallel, "
@@ -70,7 +77,15 @@ def start_engine(setup: Setup) -> Loaded:
     limits = Limits(bounds.vocab_size, max_prompt_tokens, bounds.max_sequence_tokens, max_batch_size)
     limits = limits.with_cache(cache_tokens)
     free_tokens = min(model.free_tokens, MAX_GRAPH_TOKENS) if device.type == "cuda" else 0
-    return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, free_tokens)
+    return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, free_tokens, step_cost)
+
+
+def _step_cost(setup: Setup, shard: Shard, model: Model, layout: Layout) -> StepCost:
+    """Call it while a GPU holds only the weights."""
+    if shard.device.type == "cuda":
+        return StepCost(layout, max(model.free_tokens, PRODUCT_TILE_TOKENS), torch.cuda.memory_allocated(shard.device))
+    stored_bytes = sum(path.stat().st_size for path in setup.model.folder.glob("*.safetensors"))
+    return StepCost(layout, _CPU_FREE_TOKENS, stored_bytes // shard.size)
 
 
 def _uses_gpu(engine: Engine) -> bool:

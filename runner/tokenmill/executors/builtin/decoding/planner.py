@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.executors.batches import splitmix64
 from tokenmill.executors.builtin.decoding.beams import num_candidates
@@ -10,11 +11,17 @@ from tokenmill.executors.builtin.decoding.draws import SampleInputs
 from tokenmill.executors.builtin.decoding.stops import Stops
 from tokenmill.executors.builtin.scheduling.pages import Indices
 from tokenmill.executors.builtin.scheduling.slots import Slots
+from tokenmill.executors.builtin.scheduling.step import Readout
 
 if TYPE_CHECKING:
     from tokenmill.executors.grammars import Grammars
 
 _NO_PENALTIES = (1, 0, 0)
+
+
+def noise_keys(seeds: NDArray[np.uint64], places: Indices) -> NDArray[np.int64]:
+    """For the tokens at these places in their answers."""
+    return splitmix64(seeds + places.astype(np.uint64)).view(np.int64)
 
 
 class DrawPlanner:
@@ -25,22 +32,27 @@ class DrawPlanner:
         self._stop_ids = np.full((len(state.ticket), 1), -1)
         self._num_candidates = np.ones_like(state.ticket)
 
-    def plan(self, lines: Indices, slots: Indices) -> SampleInputs:
-        state, extras = self._state, dict[str, Any]()
-        options, num_generated = state.options[slots], state.num_generated[slots]
+    def plan(self, readout: Readout) -> SampleInputs:
+        """A line that follows drafts is planned as if they were right."""
+        state, slots, extras = self._state, readout.slots, dict[str, Any]()
+        options, num_generated = state.options[slots], state.num_generated[slots] + readout.depths
         is_too_short, is_beam = num_generated < options["min_tokens"], options["is_beam"]
         self._look_up(slots[is_too_short | is_beam])
         if (options["penalties"] != _NO_PENALTIES).any():
-            histories = np.stack([slots, state.num_prompt[slots], state.num_scheduled[slots]], 1, dtype=np.int32)
+            lengths = state.num_scheduled[slots] + readout.depths
+            histories = np.stack([slots, state.num_prompt[slots], lengths], 1, dtype=np.int32)
             extras |= {"penalties": options["penalties"], "histories": histories}
         if is_too_short.any():
             extras["banned"] = np.where(is_too_short[:, None], self._stop_ids[slots], -1)
         if is_beam.any():
             extras |= {"is_beam": is_beam, "num_candidates": int(self._num_candidates[slots[is_beam]].max())}
         if self._grammars is not None and any(matchers := [state.sequences[slot].matcher for slot in slots.tolist()]):
+            for entry in np.flatnonzero(readout.depths).tolist():
+                before = matchers[entry - 1]
+                matchers[entry] = before and self._grammars.after(before, int(readout.drafts[entry - 1]))
             extras["allowed"] = self._grammars.allowed(matchers)
-        keys = splitmix64(state.seed[slots] + num_generated.astype(np.uint64)).view(np.int64)
-        return SampleInputs(lines, slots, options["filters"], keys, **extras)
+        keys = noise_keys(state.seed[slots], num_generated)
+        return SampleInputs(readout.lines, slots, options["filters"], keys, **extras)
 
     def _look_up(self, slots: Indices) -> None:
         for slot in slots[self._tickets[slots] != self._state.ticket[slots]].tolist():

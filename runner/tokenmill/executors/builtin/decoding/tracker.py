@@ -82,25 +82,24 @@ class RequestTracker:
         self._fail({row: f"not finished after {limits[row]:g} seconds" for row in late}, ErrorCode.TIMEOUT)
         self._next_expiry = min((expiry for expiry in expiries.values() if expiry >= now), default=math.inf)
 
-    def plan_draws(self, readout: Readout) -> tuple[SampleInputs, Indices]:
-        """Call it once the step before has been recorded. Also returns the tickets, which `record_draws` needs."""
-        is_live = self._slots.ticket[readout.slots] == readout.tickets
-        return self._planner.plan(readout.lines[is_live], readout.slots[is_live]), readout.tickets[is_live]
+    def plan_draws(self, readout: Readout) -> tuple[SampleInputs, Readout]:
+        """Call it once the step before has been recorded. Also returns the part of the readout that still draws."""
+        readout = readout.select(np.flatnonzero(self._slots.ticket[readout.slots] == readout.tickets))
+        return self._planner.plan(readout), readout
 
-    def record_draws(self, slots: Indices, tickets: Indices, drawn: Drawn) -> None:
-        state = self._slots
-        is_failed = (state.ticket[slots] == tickets) & (drawn.tokens[:, 0] < 0)
-        self._fail(dict.fromkeys(self._rows_of(slots[is_failed]), _NO_TOKEN), ErrorCode.NO_TOKEN)
-        is_live = state.ticket[slots] == tickets  # the others were preempted, cancelled or found finished
-        for row in self._rows_of(slots[is_live & (state.num_generated[slots] == 0)]):
-            row.first_token_at = row.first_token_at or time.monotonic()
-        self.num_generated += int(np.count_nonzero(is_live & (state.max_tokens[slots] > 0)))
-
-        is_beam = state.options["is_beam"][slots]
-        self._record_samples(slots[is_live & ~is_beam], _select(drawn, np.flatnonzero(is_live & ~is_beam)))
-        entry_of_slot = dict(zip(slots[is_live & is_beam].tolist(), np.flatnonzero(is_live & is_beam), strict=True))
-        for row in self._rows_of(slots[is_live & is_beam]):
-            self._record_beams(row, _select(drawn, np.array([entry_of_slot[beam.slot] for beam in row.sequences])))
+    def record_draws(self, readout: Readout, drawn: Drawn) -> None:
+        """One token after another, as plain steps would have, for as long as a sequence's drafts were right."""
+        state, slots, tickets = self._slots, readout.slots, readout.tickets
+        state.num_drafts[slots[state.ticket[slots] == tickets]] = 0
+        entries = np.flatnonzero(readout.depths == 0)
+        while True:
+            self._record_tokens(slots[entries], tickets[entries], _select(drawn, entries))
+            entries = entries[drawn.tokens[entries, 0] == readout.drafts[entries]] + 1
+            entries = entries[state.ticket[slots[entries]] == tickets[entries]]
+            if not len(entries):
+                return
+            state.num_scheduled[slots[entries]] += 1
+            self._scheduler.counters["accepted_draft_tokens"] += len(entries)
 
     def plan_prompt_lines(self, scored: list[tuple[Prefill, int]]) -> PromptLines:
         targets = [prefill.tokens[prefill.start + 1 : prefill.end + 1] for prefill, _ in scored]
@@ -118,6 +117,21 @@ class RequestTracker:
                 row.prompt_scores = np.empty((len(prefill.tokens) - 1 - first, scores.shape[1]), np.float32)
             place = row.prompt_scores[prefill.start - first : prefill.end - first]
             place[:], scores = scores[: len(place)], scores[len(place) :]
+
+    def _record_tokens(self, slots: Indices, tickets: Indices, drawn: Drawn) -> None:
+        state = self._slots
+        is_failed = (state.ticket[slots] == tickets) & (drawn.tokens[:, 0] < 0)
+        self._fail(dict.fromkeys(self._rows_of(slots[is_failed]), _NO_TOKEN), ErrorCode.NO_TOKEN)
+        is_live = state.ticket[slots] == tickets  # the others were preempted, cancelled or found finished
+        for row in self._rows_of(slots[is_live & (state.num_generated[slots] == 0)]):
+            row.first_token_at = row.first_token_at or time.monotonic()
+        self.num_generated += int(np.count_nonzero(is_live & (state.max_tokens[slots] > 0)))
+
+        is_beam = state.options["is_beam"][slots]
+        self._record_samples(slots[is_live & ~is_beam], _select(drawn, np.flatnonzero(is_live & ~is_beam)))
+        entry_of_slot = dict(zip(slots[is_live & is_beam].tolist(), np.flatnonzero(is_live & is_beam), strict=True))
+        for row in self._rows_of(slots[is_live & is_beam]):
+            self._record_beams(row, _select(drawn, np.array([entry_of_slot[beam.slot] for beam in row.sequences])))
 
     def _record_samples(self, slots: Indices, drawn: Drawn) -> None:
         state = self._slots

@@ -18,7 +18,7 @@ _DRIVER_BYTES = GIB // 2  # for what the CUDA driver allocates later: graphs, an
 _CPU_KV_BYTES = 4 * GIB
 
 
-def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_batch_size: int) -> int:
+def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_batch_size: int, drafts: bool) -> int:
     engine, device = setup.engine, worker.device
     if device.type == "cpu":
         spare = psutil.virtual_memory().available / 2
@@ -29,9 +29,11 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
     rehearse_forward(worker, max_batch_tokens)
     # Graphs keep their activations apart from those of direct steps.
     graph_bytes = (torch.cuda.memory_reserved(device) - at_rest) * min(1, MAX_GRAPH_TOKENS / max_batch_tokens)
-    _rehearse_sampling(worker, setup, max_batch_size)
+    _rehearse_sampling(worker, setup, min(max_batch_size * (1 + drafts * worker.layout.max_drafts), max_batch_tokens))
     for power in range(min(max_batch_tokens, MAX_GRAPH_TOKENS).bit_length()):  # compile the kernels of smaller steps
         rehearse_forward(worker, 2**power)
+    for num_tokens in (1, max_batch_tokens) if drafts else ():
+        rehearse_forward(worker, num_tokens, has_drafts=True)
     torch.cuda.synchronize(device)
 
     free, _ = torch.cuda.mem_get_info(device)
@@ -42,13 +44,14 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
     return int(spare // (worker.layout.page_bytes + 4 * PAGE_TOKENS))
 
 
-def rehearse_forward(worker: Worker, num_tokens: int) -> None:
+def rehearse_forward(worker: Worker, num_tokens: int, has_drafts: bool = False) -> None:
     """A step with each kind of tile, all on the scratch page."""
     zeros, tokens = np.zeros(num_tokens, np.int32), np.arange(num_tokens)
     tiles = make_tiles(tokens, 1, zeros[:1].astype(np.intp), 0, zeros + 1)
     one, run = tiles[:1], tiles[: bool(worker.layout.state_pages)]
     ids = (tokens % worker.model.vocab_size).astype(np.int32)
-    worker.forward(Step(ids, zeros, zeros, one, tiles, one, run, run, tokens.astype(np.int32), tokens[:0], zeros[:0]))
+    kept = tokens.astype(np.int32)
+    worker.forward(Step(ids, zeros, zeros, one, tiles, one, run, run, kept, tokens[:0], zeros[:0], has_drafts))
 
 
 def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int) -> None:

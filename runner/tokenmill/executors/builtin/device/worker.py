@@ -1,5 +1,7 @@
 """The model and its cache on one device. No call waits for the device."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -49,9 +51,9 @@ class Worker:
         by_token = [step.input_ids, step.positions, step.slots]
         tiles = [step.shared_tiles, step.decode_tiles, step.prefill_tiles, step.runs, step.chunks]
         if self.graphs is not None and len(step.input_ids) <= MAX_GRAPH_TOKENS:
-            self._lines = self.graphs.run(by_token, tiles)[kept]
+            self._lines = self.graphs.run(by_token, tiles, step.has_drafts)[kept]
         else:
-            self._lines = self._run_model(upload(by_token + tiles, self.device), kept)
+            self._lines = self._run_model(upload(by_token + tiles, self.device), step.has_drafts, kept)
 
     def draw(self, draws: SampleInputs) -> Download:
         slots, drawn = self.sampler.draw(self._lines, draws, self._page_table, self._cache.tokens)
@@ -81,10 +83,11 @@ class Worker:
         self.allocate(1, 0, use_graphs=False)
         del self.model, self.sampler
 
-    def _run_model(self, inputs: list[Tensor], kept: Tensor | None = None) -> Tensor:
+    def _run_model(self, inputs: list[Tensor], has_drafts: bool, kept: Tensor | None = None) -> Tensor:
         ids, positions, slots, shared_tiles, decode_tiles, prefill_tiles, runs, chunks = inputs
         ids = torch.where(ids < 0, self._last_tokens[(-1 - ids).clamp(min=0)], ids)
         tiles = (shared_tiles, decode_tiles, prefill_tiles, runs, chunks)
-        batch = Batch(ids, positions, slots, *tiles, self._page_table, self.tile_sizes)
+        sizes = replace(self.tile_sizes, decode=1 + has_drafts * self.layout.max_drafts)
+        batch = Batch(ids, positions, slots, *tiles, self._page_table, sizes)
         self._cache.tokens.view(-1)[batch.locations(Table())] = ids
         return self.model.forward(batch, self._cache.layers, kept)

@@ -3,9 +3,12 @@
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
@@ -44,6 +47,22 @@ class Prefill:
         return self.end == len(self.tokens)
 
 
+class Drafts(NamedTuple):
+    """[sequence, draft]"""
+
+    tokens: Ints
+    chances: NDArray[np.float64]
+    """That a draft is right, and all before it; 0 where there is none."""
+
+
+class Drafting(NamedTuple):
+    """A step that drafts takes only sequences with no token in flight."""
+
+    propose: Callable[[Indices], Drafts]
+    by_halves: bool = False
+    """It takes half of them, so that the device has the other half to work on while the host records these."""
+
+
 class Scheduler:
     """Rows start in order. When pages run out the youngest sequence is preempted, so the oldest always finishes."""
 
@@ -77,15 +96,18 @@ class Scheduler:
         needed = layout.pages_alone(num_common) + width * layout.own_pages(num_pages - num_common)
         return width <= len(self.slots.ticket) and needed <= self._pool.capacity
 
-    def schedule(self) -> tuple[Indices, list[Prefill]]:
+    def schedule(self, drafting: Drafting | None = None) -> tuple[Indices, list[Prefill]]:
         """The slots that decode and the prefills. All of it now counts as scheduled."""
         if self._layout.window_tables:
             self.slots.slide_windows()
-        decoding, prefills = self._schedule_decoding(), list[Prefill]()
+        decoding, prefills = self._schedule_decoding(drafting), list[Prefill]()
+        num_drafts = self._schedule_drafts(decoding, drafting.propose(decoding)) if drafting and len(decoding) else 0
         if not self._waiting and not self._prefilling:
             return decoding, prefills
         spare_pages, step_tokens = self._look_ahead()
-        room = step_tokens - len(decoding)
+        if drafting:  # drafts take the free tokens, so there are none to wait for
+            step_tokens = self.policy.max_batch_tokens
+        room = step_tokens - len(decoding) - num_drafts
         while room > 0:
             if not self._prefilling:
                 if not self._waiting or (claimed := self._admit(spare_pages, room)) is None:
@@ -122,17 +144,44 @@ class Scheduler:
         self._waiting = deque(cohort for cohort in self._waiting if cohort[0].row not in rows)
         self.num_waiting = sum(map(len, self._waiting))
 
-    def _schedule_decoding(self) -> Indices:
+    def _schedule_decoding(self, drafting: Drafting | None) -> Indices:
         slots = self.slots
         while True:
-            decoding = slots.ready_to_decode()
+            decoding = slots.ready_to_decode(drafting is not None)
+            if drafting and drafting.by_halves:  # a row's beams stay together
+                decoding = decoding[
+                    (2 * np.arange(len(decoding)) < len(slots.sequences)) | slots.options["is_beam"][decoding]
+                ]
             growing = decoding[slots.num_scheduled[decoding] == slots.num_pages[decoding] * PAGE_TOKENS]
-            if len(growing) * (1 + len(self._layout.window_tables)) <= self._pool.num_free:
+            if self._can_grow(growing):
                 break
             self._preempt(slots.sequences[int(slots.ticket.argmax())])
         slots.add_page(growing)
         slots.num_scheduled[decoding] += 1
         return decoding
+
+    def _schedule_drafts(self, decoding: Indices, drafts: Drafts) -> int:
+        """The likeliest that fit in the step, the answer and the free pages. Returns their number."""
+        slots, room = self.slots, self.policy.max_batch_tokens - len(decoding)
+        scheduled, (_, depth) = slots.num_scheduled[decoding], drafts.tokens.shape
+        limits = slots.num_prompt[decoding] + slots.max_tokens[decoding] - scheduled - 1
+        limits[slots.options["is_beam"][decoding]] = 0
+        chances = np.where(np.arange(depth) < limits[:, None], drafts.chances, 0).ravel()
+        chosen = np.flatnonzero(chances)
+        if len(chosen) > room:
+            chosen = chosen[np.argpartition(-chances[chosen], room)[:room]]
+        counts = np.bincount(chosen // depth, minlength=len(decoding))
+        spare = slots.num_pages[decoding] * PAGE_TOKENS - scheduled
+        if self._can_grow(growing := decoding[counts > spare]):
+            slots.add_page(growing)
+        else:
+            counts = np.minimum(counts, spare)
+        slots.num_drafts[decoding], slots.drafts[decoding, :depth] = counts, drafts.tokens
+        self.counters["draft_tokens"] += (num_drafts := int(counts.sum()))
+        return num_drafts
+
+    def _can_grow(self, slots: Indices) -> bool:
+        return len(slots) * (1 + len(self._layout.window_tables)) <= self._pool.num_free
 
     def _preempt(self, victim: Sequence) -> None:
         """Its token in flight is lost, and drawn again later from the same noise. A beam search starts over."""

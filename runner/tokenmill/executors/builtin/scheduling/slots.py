@@ -23,7 +23,8 @@ class Slots:
     """Each running sequence has a slot: its index in every array here, and its line in the device's page table.
 
     A slot's positions run: prompt <= prefill (the tokens known on admission) <= scheduled, once it decodes. The last
-    scheduled position yields a token, which is in flight until it counts as generated.
+    scheduled position yields a token, which is in flight until it counts as generated. Drafts take the positions after
+    it, and count as scheduled only once they are accepted, so there is nothing to undo for a wrong one.
     """
 
     def __init__(self, count: int, layout: Layout, pool: PagePool) -> None:
@@ -41,6 +42,8 @@ class Slots:
         self.seed = np.zeros(count, np.uint64)
         self.options = np.zeros(count, _OPTIONS)
         self.tokens = np.zeros((count, 64), np.int32)  # widens with the longest answer
+        self.num_drafts = np.zeros(count, np.int32)  # in flight
+        self.drafts = np.zeros((count, layout.max_drafts), np.int32)
         self.page_table = np.zeros((count, layout.columns), np.int32)
         self._free = list(range(count - 1, -1, -1))
         self._next_ticket = 1
@@ -100,7 +103,7 @@ class Slots:
         if self.layout.columns > self.layout.main_columns:
             self._unmap(slot, slice(self.layout.main_columns, None))
         self.pool.release(self.page_table[slot, : self.num_pages[slot]])
-        self.ticket[slot] = 0
+        self.ticket[slot] = self.num_drafts[slot] = 0
         self._free.append(slot)
         return sequence
 
@@ -162,11 +165,12 @@ class Slots:
     def has_token_in_flight(self, slots: Indices | slice) -> NDArray[np.bool_]:
         return np.asarray(self.num_scheduled[slots] >= self.num_prompt[slots] + self.num_generated[slots])
 
-    def ready_to_decode(self) -> Indices:
+    def ready_to_decode(self, is_drafting: bool = False) -> Indices:
         """In order of admission, which keeps together the sequences that share a prefix."""
-        is_ready = (self.ticket > 0) & (self.num_scheduled >= self.num_prefill)
+        is_ready = (self.ticket > 0) & (self.num_scheduled >= self.num_prefill) & (self.num_drafts == 0)
         is_ready &= self.num_scheduled - self.num_prompt + 1 < self.max_tokens
-        is_ready &= ~(self.options["is_beam"] & self.has_token_in_flight(slice(None)))  # the host picks their tokens
+        # The host picks a beam's token, and must know the one that drafts follow.
+        is_ready &= ~((self.options["is_beam"] | is_drafting) & self.has_token_in_flight(slice(None)))
         slots = np.flatnonzero(is_ready)
         return slots[np.argsort(self.ticket[slots])]
 

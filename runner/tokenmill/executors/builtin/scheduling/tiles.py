@@ -19,6 +19,7 @@ class TileSizes:
 
     shared: int
     prefill: int
+    decode: int = 1
 
 
 def make_tiles(
@@ -36,13 +37,21 @@ def cut_runs(lengths: Indices | Ints, tile_size: int) -> tuple[Indices, Indices,
     return runs, offsets, np.minimum(lengths[runs] - offsets, tile_size)
 
 
-def decoding_tiles(page_table: Ints, slots: Indices, positions: Ints, tile_size: int) -> tuple[Ints, Ints]:
-    """Shared tiles for the groups' prefixes, and a decode tile for what is left of each sequence."""
-    firsts, sizes, lengths = _best_groups(_common_pages(page_table, slots, positions // PAGE_TOKENS), tile_size)
-    groups, offsets, counts = cut_runs(np.where(lengths > 0, sizes, 0), tile_size)
-    shared = make_tiles(firsts[groups] + offsets, counts, slots[firsts[groups]], 0, lengths[groups])
-    starts = np.repeat(lengths, sizes)[: len(slots)]
-    return shared, make_tiles(np.arange(len(slots)), 1, slots, starts, positions + 1)
+def decoding_tiles(
+    page_table: Ints, slots: Indices, positions: Ints, tile_size: int, num_tokens: Ints | int = 1
+) -> tuple[Ints, Ints]:
+    """Shared tiles for the groups' prefixes, and a decode tile for what is left of each sequence.
+
+    A sequence has `num_tokens` tokens, from its position on.
+    """
+    if not len(slots):
+        return np.zeros((0, 5), np.int32), np.zeros((0, 5), np.int32)
+    bounds = np.append(0, np.broadcast_to(num_tokens, len(slots)).cumsum())
+    common_pages = _common_pages(page_table, slots, positions // PAGE_TOKENS)
+    firsts, sizes, lengths = _best_groups(common_pages, max(1, tile_size * len(slots) // int(bounds[-1])))
+    groups, offsets, counts = cut_runs(np.where(lengths > 0, bounds[firsts + sizes] - bounds[firsts], 0), tile_size)
+    shared = make_tiles(bounds[firsts[groups]] + offsets, counts, slots[firsts[groups]], 0, lengths[groups])
+    return shared, make_tiles(bounds[:-1], np.diff(bounds), slots, np.repeat(lengths, sizes), positions + num_tokens)
 
 
 def _common_pages(page_table: Ints, slots: Indices, num_full_pages: Ints) -> Ints:

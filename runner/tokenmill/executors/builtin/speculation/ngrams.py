@@ -1,0 +1,112 @@
+"""Drafts from what followed the same few tokens before: in the row's prompt and samples, or anywhere in the job.
+
+One hash table maps n-grams to the token that last followed them. A new entry simply replaces an old one, so the table
+needs no upkeep, and all sequences are looked up at once.
+"""
+
+from weakref import WeakSet
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
+from tokenmill.executors.builtin.scheduling.rows import Row
+from tokenmill.executors.builtin.scheduling.scheduler import Drafts
+from tokenmill.executors.builtin.scheduling.slots import Slots
+from tokenmill.executors.builtin.scheduling.tiles import cut_runs
+from tokenmill.executors.builtin.speculation.acceptance import Acceptance
+
+# Each has its length, and whether it counts only within its row. The later ones are trusted more.
+_NGRAMS = ((2, True), (4, False), (4, True), (8, True))
+_CONTEXT = 8
+_PROMPT_TOKENS = 16384  # the last ones; a prompt that many rows share would otherwise cost more here than in the model
+_ENTRIES_PER_TOKEN, _MAX_INDEX_BITS = 16, 25
+
+Entries = NDArray[np.uint32]
+
+
+class NgramDrafter:
+    """It reads a sequence only when asked for its drafts, so the others cost nothing."""
+
+    def __init__(self, slots: Slots, vocab_size: int) -> None:
+        self._slots = slots
+        cache_tokens = slots.layout.longest_sequence(slots.pool.capacity)
+        index_bits = min((_ENTRIES_PER_TOKEN * cache_tokens).bit_length(), _MAX_INDEX_BITS)
+        self._table = np.zeros(1 << index_bits, np.uint32)  # a token, under as many more bits of the hash as fit
+        self._index_shift, self._token_mask = np.uint64(64 - index_bits), np.uint32((1 << vocab_size.bit_length()) - 1)
+        multipliers = np.random.default_rng(0).integers(2**64, size=(len(_NGRAMS), _CONTEXT + 1), dtype=np.uint64)
+        self._token_multipliers = multipliers[:, 1:] * [np.arange(_CONTEXT, 0, -1) <= length for length, _ in _NGRAMS]
+        self._row_multipliers = multipliers[:, :1] * [[is_own] for _, is_own in _NGRAMS]
+        self._acceptance = Acceptance(3 ** len(_NGRAMS))
+        self._rows_read: WeakSet[Row] = WeakSet()
+        # By slot.
+        self._tickets, self._num_read = np.zeros_like(slots.ticket), np.zeros_like(slots.num_generated)
+        self._row_numbers = np.zeros(len(slots.ticket), np.uint64)
+        self._prompt_ends = np.zeros((len(slots.ticket), _CONTEXT), np.int32)
+
+    def propose(self, slots: Indices, least_chance: float) -> Drafts:
+        state, depth = self._slots, self._slots.layout.max_drafts
+        self._read_prompts(slots[self._tickets[slots] != state.ticket[slots]])
+        self._read_answers(slots)
+        tokens, chances = np.zeros((_CONTEXT + depth, len(slots)), np.uint64), np.zeros((depth, len(slots)))
+        tokens[:_CONTEXT] = self._contexts(slots, state.num_generated[slots])
+        going, chance = np.arange(len(slots)), np.ones(len(slots))
+        for nth in range(depth):
+            guesses, kinds = self._guess(*self._locate(tokens[nth : nth + _CONTEXT, going], slots[going]))
+            chance = chance * self._acceptance.chances[kinds]
+            is_likely = (kinds > 0) & (chance >= least_chance)
+            going, chance = going[is_likely], chance[is_likely]
+            if not len(going):
+                break
+            tokens[_CONTEXT + nth, going], chances[nth, going] = guesses[is_likely], chance
+        return Drafts(tokens[_CONTEXT:].T.astype(np.int32), chances.T)
+
+    def _read_prompts(self, slots: Indices) -> None:
+        self._tickets[slots], self._num_read[slots] = self._slots.ticket[slots], 0
+        for slot in slots.tolist():
+            row = self._slots.sequences[slot].row
+            prompt = row.request.input_ids[-_PROMPT_TOKENS:]
+            padded = np.concatenate([np.zeros(_CONTEXT, np.int32), prompt])
+            self._row_numbers[slot], self._prompt_ends[slot] = row.request.row + 1, padded[-_CONTEXT:]
+            if row not in self._rows_read:
+                self._rows_read.add(row)
+                contexts = sliding_window_view(padded[:-1].astype(np.uint64), len(prompt))
+                self._store(*self._locate(contexts, np.array([slot])), prompt)
+
+    def _read_answers(self, slots: Indices) -> None:
+        """Each new token first shows whether the table would have guessed it, drafted or not."""
+        state = self._slots
+        runs, offsets, _ = cut_runs(state.num_generated[slots] - self._num_read[slots], 1)
+        owners = slots[runs]
+        places = self._num_read[owners] + offsets
+        self._num_read[slots] = state.num_generated[slots]
+        located, tokens = self._locate(self._contexts(owners, places), owners), state.tokens[owners, places]
+        guesses, kinds = self._guess(*located)
+        self._acceptance.record(kinds, guesses == tokens)
+        self._store(*located, tokens)
+
+    def _contexts(self, slots: Indices, places: Indices | Ints) -> NDArray[np.uint64]:
+        """[token, slot]: what comes before a place in the slot's answer."""
+        before = places + np.arange(-_CONTEXT, 0)[:, None]
+        contexts = self._slots.tokens[slots, before].astype(np.uint64)
+        nths, early = np.nonzero(before < 0)
+        contexts[nths, early] = self._prompt_ends[slots[early], before[nths, early]]
+        return contexts
+
+    def _locate(self, contexts: NDArray[np.uint64], slots: Indices) -> tuple[Indices, Entries]:
+        """[n-gram, context]: its index in the table, and the bits that tell it from others with that index."""
+        hashes = self._token_multipliers @ contexts + self._row_multipliers * self._row_numbers[slots]
+        checks = (hashes >> self._index_shift - np.uint64(32)).astype(np.uint32) & ~self._token_mask
+        return (hashes >> self._index_shift).view(np.intp), checks
+
+    def _store(self, indices: Indices, checks: Entries, tokens: Ints) -> None:
+        self._table[indices] = checks | tokens.astype(np.uint32)
+
+    def _guess(self, indices: Indices, checks: Entries) -> tuple[Entries, Indices]:
+        """A guess's kind says of each n-gram whether it is unknown, disagrees or agrees. Kind 0 is no guess."""
+        tokens = self._table.take(indices) ^ checks
+        is_known, guesses = tokens <= self._token_mask, tokens[0]
+        for nth in range(1, len(_NGRAMS)):
+            guesses = np.where(is_known[nth], tokens[nth], guesses)
+        return guesses, 3 ** np.arange(len(_NGRAMS)) @ (is_known * (1 + (tokens == guesses)))

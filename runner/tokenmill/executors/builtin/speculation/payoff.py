@@ -1,0 +1,77 @@
+"""Whether drafts would make a job faster, and how likely each must be."""
+
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, Layout
+from tokenmill.executors.builtin.scheduling.step import Step
+
+LEAST_CHANCES = np.linspace(0.1, 0.9, 9)  # to choose from
+_LEAST_GAIN = 1.1
+_TIMED_STEPS, _TIMINGS_LAST_STEPS = 5, 512
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """A step's time, in units of what one more token adds to a large one."""
+
+    layout: Layout
+    free_tokens: int
+    """Reading the weights takes as long as the arithmetic of this many tokens."""
+    weight_bytes: int
+
+    def of_products(self, num_tokens: NDArray[np.float64] | float) -> NDArray[np.float64]:
+        return np.asarray(np.hypot(1.5 * self.free_tokens, num_tokens))  # fits an H100's timings within a tenth
+
+    def of_cache(self, step: Step) -> float:
+        """What the sequences that decode read of it, which their drafts do not add to."""
+        layout, own = self.layout, step.decode_tiles
+        positions = (own[:, 4] - own[:, 3]).sum() + step.shared_tiles[:, 4].sum()
+        pages = positions / PAGE_TOKENS + layout.window_pages(own[:, 4] // PAGE_TOKENS).sum()
+        return float(pages + layout.state_pages * len(own)) * layout.page_bytes * self.free_tokens / self.weight_bytes
+
+
+class Payoff:
+    """The clock corrects `StepCost`, which knows nothing of the host's work or of the drafter's."""
+
+    def __init__(self, cost: StepCost) -> None:
+        self._cost, self._num_steps = cost, 0
+        self._cache_cost = 0.0  # for each sequence
+        self._drafted, self._accepted = np.zeros((2, len(LEAST_CHANCES)))  # for each sequence, by least chance
+        # Of plain steps and of those that draft: the step's number, and its seconds for each unit of cost.
+        self._timings: dict[bool, deque[tuple[int, float]]] = {
+            is_drafting: deque(maxlen=3 * _TIMED_STEPS) for is_drafting in (False, True)
+        }
+
+    def record_step(self, step: Step, is_drafting: bool, seconds: float) -> None:
+        self._num_steps += 1
+        if len(step.decode_tiles):
+            cache_cost = self._cost.of_cache(step)
+            self._cache_cost = cache_cost / len(step.decode_tiles)
+            cost = float(self._cost.of_products(len(step.input_ids))) + cache_cost
+            self._timings[is_drafting].append((self._num_steps, seconds / cost))
+
+    def record_chances(self, chances: NDArray[np.float64]) -> None:
+        """[sequence, draft], for a sample of the sequences."""
+        is_drafted = chances.ravel() >= LEAST_CHANCES[:, None]
+        self._drafted += (is_drafted.sum(1) / len(chances) - self._drafted) / 2
+        self._accepted += (is_drafted @ chances.ravel() / len(chances) - self._accepted) / 2
+
+    def least_chance(self, num_sequences: int) -> float | None:
+        """Of the drafts worth verifying, or None if plain steps are faster, or have to be timed."""
+        if (plain_pace := self._pace(is_drafting=False)) is None:
+            return None
+        slowdown = max(1.0, (self._pace(is_drafting=True) or plain_pace) / plain_pace)
+        cache_cost = num_sequences * self._cache_cost
+        plain, drafting = (self._cost.of_products(num_sequences * (1 + n)) + cache_cost for n in (0.0, self._drafted))
+        gains = (1 + self._accepted) * plain / (drafting * slowdown)
+        return float(LEAST_CHANCES[gains.argmax()]) if gains.max() > _LEAST_GAIN else None
+
+    def _pace(self, is_drafting: bool) -> float | None:
+        """A median, as some steps wait for a graph's capture or for the caller."""
+        paces = [pace for number, pace in self._timings[is_drafting] if number > self._num_steps - _TIMINGS_LAST_STEPS]
+        return statistics.median(paces) if len(paces) >= _TIMED_STEPS else None

@@ -1,0 +1,166 @@
+"""Drafts change no result, and `auto` drafts only where that pays."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from support.builtin import answers, complete, drain, make_requests, make_setup, random_prompts
+from support.families import save_model
+from support.models import save_tiny_model
+from support.shards import complete_sharded
+from support.speculation import COLUMNS, OPTIONS, assert_same_results, drafting_from
+from tokenmill.executors import builtin
+from tokenmill.executors.batches import Request
+from tokenmill.executors.builtin.scheduling.layout import KvNeed, lay_out
+from tokenmill.executors.builtin.scheduling.pages import PagePool
+from tokenmill.executors.builtin.scheduling.rows import Row
+from tokenmill.executors.builtin.scheduling.scheduler import Policy, Scheduler
+from tokenmill.executors.builtin.scheduling.slots import Slots
+from tokenmill.executors.builtin.scheduling.step import Step
+from tokenmill.executors.builtin.scheduling.tiles import make_tiles
+from tokenmill.executors.builtin.speculation.ngrams import NgramDrafter
+from tokenmill.executors.builtin.speculation.payoff import Payoff, StepCost
+from tokenmill.job.sampling import Sampling
+
+SCORED = {"max_tokens": 40, "logprobs": True, "top_logprobs": 2}
+LAYOUT = lay_out([KvNeed(32, 8, 128, 128, 1)] * 32, 8192, 8192)  # Llama 8B's in FP8
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize("by_halves", [False, True], ids=["in step", "by halves"])
+def test_drafts_change_no_result_with_any_option(model, by_halves):
+    prompts, sampling = random_prompts(len(OPTIONS), prefix=40), SCORED | {"columns": COLUMNS}
+    # Stops that fall among accepted drafts.
+    tokens = answers(complete(model, prompts[:1], SCORED, speculation="none")[0])[0]
+    stops = [{"stop_ids": [tokens[9]]}, {"stop_sequences": [tokens[11:13]]}, {"stop_ids": tokens[4:9], "min_tokens": 7}]
+    prompts, options = prompts + prompts[:1] * 3, OPTIONS + stops
+    plain, plain_counters = complete(model, prompts, sampling, options, speculation="none")
+    assert [line["finish_reason"] for line in plain[-3:]] == ["stop"] * 3
+
+    with drafting_from(plain, by_halves):
+        drafted, counters = complete(model, prompts, sampling, options, speculation="ngram")
+    assert_same_results(drafted, plain)
+    assert counters["draft_tokens"] > counters["accepted_draft_tokens"] > 0.5 * sum(map(len, answers(plain)))
+    assert counters["shared_prefix_tiles"] and "draft_tokens" not in plain_counters
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_5_text", "deepseek_v3", "gpt2"])
+def test_drafts_change_no_result_on_any_cache_or_when_preempted(tmp_path, model_type):
+    model = save_model(tmp_path, model_type)
+    prompts, sampling = (
+        random_prompts(16, longest=4) + random_prompts(8, longest=20, prefix=16),
+        SCORED | {"max_tokens": 70},
+    )
+    options = [{"stop_ids": list(range(384))}] * 16 + [
+        {"ignore_eos": True}
+    ] * 8  # short answers make the scheduler hope
+    plain, _ = complete(model, prompts, sampling, options, speculation="none")
+    with drafting_from(plain, by_halves=True):
+        drafted, counters = complete(model, prompts, sampling, options, speculation="ngram", kv_tokens=384)
+        assert_same_results(drafted, plain)
+        assert counters["preemptions"] and counters["accepted_draft_tokens"] > 250
+
+
+def test_drafts_change_no_result_when_sharded(model):
+    prompts, sampling = random_prompts(4), SCORED | {"temperature": 0.7, "max_tokens": 20}
+    plain, _ = complete(model, prompts, sampling, speculation="none")
+    with drafting_from(plain, by_halves=True):
+        assert_same_results(complete_sharded(model, prompts, sampling, speculation="ngram", tensor_parallel=2), plain)
+
+
+def test_a_later_turn_reuses_an_answer_and_none_of_its_wrong_drafts(model):
+    prompts, sampling = random_prompts(6), {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
+    first, _ = complete(model, prompts, sampling, speculation="none")
+    later = [prompt + answer + [7] for prompt, answer in zip(prompts, answers(first), strict=True)]
+    with drafting_from(first):
+        executor = builtin.load(make_setup(model, sampling, speculation="ngram"))
+    for turn in (prompts, later):
+        executor.submit(make_requests(turn, 40))
+        lines = drain(executor, len(turn))
+    assert all(line["num_reused_tokens"] > len(prompt) for line, prompt in zip(lines, prompts, strict=True))
+    assert_same_results(lines, complete(model, later, sampling, speculation="none")[0])
+
+
+def test_auto_drafts_a_repeated_answer_but_not_fresh_text_nor_with_random_weights(model):
+    def run(sampling, **engine):
+        with mock.patch("tokenmill.executors.builtin.speculation.payoff.statistics.median", return_value=1.0):
+            return complete(
+                model, [[5, 6, 7]] * 4, {"max_tokens": 60, "ignore_eos": True} | sampling, max_batch_size=1, **engine
+            )
+
+    lines, counters = run({})
+    assert answers(lines) == answers(run({}, speculation="none")[0])
+    assert counters["accepted_draft_tokens"] > 80
+    assert "draft_tokens" not in run({"temperature": 5.0})[1]
+    assert "draft_tokens" not in run({}, weights="random")[1]
+
+
+def running(prompts, answers, n=1):
+    """Slots that hold these rows' samples, in order."""
+    slots = Slots(16, LAYOUT, PagePool(500))
+    scheduler = Scheduler(slots, Policy(8192))
+    for number, prompt in enumerate(prompts):
+        scheduler.add(Row(Request(number, np.array(prompt, np.int32), 50, Sampling(n=n, temperature=1))))
+    scheduler.schedule()
+    for slot, answer in enumerate(answers):
+        for token in answer:
+            slots.add_token(np.array([slot]), np.array([token]))
+    return slots
+
+
+def proposed(slots, count):
+    drafts = NgramDrafter(slots, 1000).propose(np.arange(count), 0.001)
+    return [tokens[chances > 0].tolist() for tokens, chances in zip(*drafts, strict=True)]
+
+
+def test_ngrams_come_from_the_prompt_the_answer_the_siblings_and_if_longer_from_other_rows():
+    text = list(range(100, 120))
+    assert proposed(running([[*text, 1]], [text[3:5]]), 1) == [text[5:12]]
+    assert proposed(running([[*text, 1, text[3]]], [text[4:5]]), 1) == [text[5:12]]
+    assert proposed(running([[1]], [[*text, 1, *text[3:5]]]), 1) == [text[5:12]]
+    assert proposed(running([[1]], [text[:8], [2, *text[3:5]]], n=2), 2) == [[], text[5:8]]
+    assert proposed(running([[1], [2], [3]], [text[:8], text[3:5], text[1:5]]), 3) == [[], [], text[5:8]]
+
+
+def test_the_longest_ngram_decides():
+    assert proposed(running([[1, 2, 3, 4, 50, 9, 9, 3, 4, 60, 8]], [[1, 2, 3, 4]]), 1)[0][0] == 50
+
+
+def payoff_after(num_sequences, context, chance, drafting_slowdown=None):
+    payoff, none, each = Payoff(StepCost(LAYOUT, 256, 8 * 10**9)), np.zeros((0, 5), np.int32), np.arange(num_sequences)
+    step = Step(
+        each, each, each, none, make_tiles(each, 1, each, 0, each * 0 + context), none, none, none, each, each, each
+    )
+    for _ in range(8):
+        payoff.record_step(step, False, 0.01)
+        payoff.record_chances(np.full((64, 3), chance).cumprod(1))
+        if drafting_slowdown:
+            payoff.record_step(step, True, 0.01 * drafting_slowdown)
+    return payoff, step
+
+
+@pytest.mark.parametrize(
+    ("num_sequences", "context", "chance", "pays"),
+    [
+        (8, 100, 0.4, True),
+        (128, 6000, 0.4, True),
+        (4096, 100, 0.4, False),
+        (4096, 100, 0.8, False),
+        (8, 100, 0.05, False),
+    ],
+)
+def test_drafts_pay_in_small_batches_and_long_contexts(num_sequences, context, chance, pays):
+    assert (payoff_after(num_sequences, context, chance)[0].least_chance(num_sequences) is not None) == pays
+
+
+def test_drafts_that_the_clock_shows_to_be_slower_are_given_up_and_tried_again_later():
+    payoff, step = payoff_after(8, 100, 0.4, drafting_slowdown=2)
+    assert payoff.least_chance(8) is None
+    for _ in range(600):
+        payoff.record_step(step, False, 0.01)
+    assert payoff.least_chance(8) is not None
