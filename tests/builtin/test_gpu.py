@@ -5,6 +5,7 @@ import pytest
 
 from support.builtin import answers, assert_greedy_matches, complete, random_prompts, reference_logprobs
 from support.models import save_tiny_model
+from support.speculation import COLUMNS, OPTIONS, assert_same_results, drafting_from
 
 pytestmark = pytest.mark.gpu
 
@@ -75,3 +76,24 @@ def test_every_option_gives_the_tokens_that_the_cpu_gives(model):
         assert actual["top_ids"] == expected["top_ids"]
         assert actual["logprobs"] == pytest.approx(expected["logprobs"], abs=2e-3)
         assert actual["prompt_logprobs"][1:] == pytest.approx(expected["prompt_logprobs"][1:], abs=2e-3)
+
+
+@pytest.mark.parametrize("by_halves", [False, True], ids=["in step", "by halves"])
+def test_drafts_change_no_result_through_graphs(model, by_halves):
+    prompts, sampling = PROMPTS[-len(OPTIONS) :], SCORED | {"max_tokens": 60, "ignore_eos": False, "columns": COLUMNS}
+    engine = {"device": "cuda", "dtype": "float32", "kv_tokens": 16384}
+    plain, _ = complete(model, prompts, sampling, OPTIONS, speculation="none", **engine)
+    with drafting_from(plain, by_halves):
+        drafted, counters = complete(model, prompts, sampling, OPTIONS, speculation="ngram", **engine)
+    assert min(counters["graph_steps"], counters["accepted_draft_tokens"]) > 0
+    assert_same_results(drafted, plain, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp8"])
+def test_rounded_steps_are_as_close_to_float32_with_drafts_as_without(model, precision):
+    engine = {"device": "cuda", "dtype": "bfloat16", "kv_dtype": precision, "kv_tokens": 16384}
+    plain, _ = complete(model, PROMPTS, SCORED, speculation="none", **engine)
+    with drafting_from(plain):
+        drafted, counters = complete(model, PROMPTS, SCORED, speculation="ngram", **engine)
+    assert counters["accepted_draft_tokens"] > 100
+    assert error_against_float32(model, drafted) < 1.25 * error_against_float32(model, plain)

@@ -330,6 +330,14 @@ def test_draw(device, dtype):
     assert tokens == kernels.draw(logits.cpu(), filters.cpu(), keys.cpu()).tolist()
 
 
+def test_rule_out(device, dtype):
+    logits = torch.randn(3, 9001, device=device, dtype=dtype)
+    allowed = torch.randint(256, (3, 1200), device=device, dtype=torch.uint8)
+    *_, (expected, _) = both("rule_out", logits, allowed)
+    assert torch.equal(logits.cpu(), expected)
+    assert (expected.isfinite().numpy() == np.unpackbits(allowed.cpu().numpy(), 1, 9001, "little")).all()
+
+
 def test_penalize(device):
     num_lines = 300 if device.type == "cuda" else 3
     logits = torch.randn(num_lines, 700, device=device)

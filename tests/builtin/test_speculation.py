@@ -34,7 +34,7 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("by_halves", [False, True], ids=["in step", "by halves"])
 def test_drafts_change_no_result_with_any_option(model, by_halves):
-    prompts, sampling = random_prompts(len(OPTIONS), prefix=40), SCORED | {"columns": COLUMNS}
+    prompts, sampling = random_prompts(len(OPTIONS), longest=20, prefix=200), SCORED | {"columns": COLUMNS}
     # Stops that fall among accepted drafts.
     tokens = answers(complete(model, prompts[:1], SCORED, speculation="none")[0])[0]
     stops = [{"stop_ids": [tokens[9]]}, {"stop_sequences": [tokens[11:13]]}, {"stop_ids": tokens[4:9], "min_tokens": 7}]

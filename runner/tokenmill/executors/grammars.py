@@ -83,11 +83,19 @@ class Grammars:
 
     def advance(self, matcher: LLMatcher, ids: list[int]) -> bool:
         """Whether the tokens kept to the grammar."""
-        return all(matcher.consume_token(self._eos_id if token in self._other_eos_ids else token) for token in ids)
+        return all(matcher.consume_token(self._known_as(token)) for token in ids)
+
+    def advance_each(self, pairs: list[tuple[LLMatcher, int]]) -> list[bool]:
+        """Each matcher by its token, on all cores where llguidance is new enough. Whether each kept to its grammar."""
+        pairs = [(matcher, self._known_as(token)) for matcher, token in pairs]
+        if pairs and hasattr(self._threads, "consume_token_par"):
+            return list(self._threads.consume_token_par(pairs))
+        return [matcher.consume_token(token) for matcher, token in pairs]
 
     def allowed(self, matchers: list[LLMatcher | None]) -> NDArray[np.uint8]:
         """For each matcher, a bit for each token that may come next."""
-        masks = llguidance.numpy.allocate_token_bitmask(len(matchers), self._vocab_size)
+        masks = np.empty(llguidance.numpy.get_bitmask_shape(len(matchers), self._vocab_size), np.int32)
+        masks[[matcher is None for matcher in matchers]] = -1
         present = [(matcher, index) for index, matcher in enumerate(matchers) if matcher is not None]
         llguidance.numpy.fill_next_token_bitmask_par(self._threads, present, masks)
         bits = np.asarray(masks).view(np.uint8)
@@ -95,3 +103,6 @@ class Grammars:
         for byte, bit in (divmod(token, 8) for token in self._other_eos_ids):
             bits[:, byte] = bits[:, byte] & (0xFF ^ 1 << bit) | may_end << bit
         return bits
+
+    def _known_as(self, token: int) -> int:
+        return self._eos_id if token in self._other_eos_ids else token

@@ -163,12 +163,12 @@ class RequestTracker:
                 self._finish(slot, "stop" if sequence.matcher and sequence.matcher.is_stopped() else "length")
 
     def _advance_matchers(self, grammars: "Grammars", slots: Indices, tokens: list[int]) -> None:
-        faults = {}
-        for slot, token in zip(slots.tolist(), tokens, strict=True):
-            sequence = self._slots.sequences[slot]
-            if sequence.matcher and not grammars.advance(sequence.matcher, [token]):
-                faults[sequence.row] = sequence.matcher.get_error().partition("\n")[0]
-        self._fail(faults, ErrorCode.CONSTRAINT_FAILED)
+        sequences = [self._slots.sequences[slot] for slot in slots.tolist()]
+        pairs = [(each.matcher, token) for each, token in zip(sequences, tokens, strict=True) if each.matcher]
+        if not all(grammars.advance_each(pairs)):
+            failed = [each for each in sequences if each.matcher and each.matcher.is_error()]
+            faults = {each.row: each.matcher.get_error().partition("\n")[0] for each in failed}
+            self._fail(faults, ErrorCode.CONSTRAINT_FAILED)
 
     def _record_beams(self, row: Row, drawn: Drawn) -> None:
         if advance_beams(row, drawn, self._slots, self._stops):

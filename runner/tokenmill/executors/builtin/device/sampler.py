@@ -37,7 +37,10 @@ class Sampler:
             if "penalties" in given:
                 logits = logits.float()
                 kernels.penalize(logits, given["penalties"], given["histories"], page_table, history)
-            _rule_out(logits, given.get("banned"), given.get("allowed"))
+            if (banned := given.get("banned")) is not None:
+                logits.scatter_add_(1, banned.clamp(min=0), torch.where(banned < 0, 0, -torch.inf).to(logits.dtype))
+            if "allowed" in given:
+                kernels.rule_out(logits, given["allowed"])
 
             tokens = kernels.draw(logits, given["filters"], given["keys"])[:, None]
             rank_scores = nothing = logits.new_empty((len(logits), 0), dtype=torch.float32)
@@ -72,11 +75,3 @@ class Sampler:
     def _top(self, logprobs: Tensor) -> Tensor:
         values, ids = logprobs.topk(self._sampling.top_logprobs)
         return torch.cat([ids.float(), values], 1)  # float32 holds any id below 2**24 exactly
-
-
-def _rule_out(logits: Tensor, banned: Tensor | None, allowed: Tensor | None) -> None:
-    if banned is not None:
-        logits.scatter_add_(1, banned.clamp(min=0), torch.where(banned < 0, 0, -torch.inf).to(logits.dtype))
-    if allowed is not None:
-        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-        logits.masked_fill_((allowed[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)

@@ -53,3 +53,4 @@ gated_norm = _by_device(delta_net.gated_norm)
 
 draw = _by_device(sampling.draw)
 penalize = _by_device(sampling.penalize)
+rule_out = _by_device(sampling.rule_out)

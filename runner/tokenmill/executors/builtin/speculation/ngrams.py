@@ -89,7 +89,7 @@ class NgramDrafter:
     def _contexts(self, slots: Indices, places: Indices | Ints) -> NDArray[np.uint64]:
         """[token, slot]: what comes before a place in the slot's answer."""
         before = places + np.arange(-_CONTEXT, 0)[:, None]
-        contexts = self._slots.tokens[slots, before].astype(np.uint64)
+        contexts: NDArray[np.uint64] = self._slots.tokens[slots, before].astype(np.uint64)
         nths, early = np.nonzero(before < 0)
         contexts[nths, early] = self._prompt_ends[slots[early], before[nths, early]]
         return contexts

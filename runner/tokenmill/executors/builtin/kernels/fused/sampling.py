@@ -30,6 +30,24 @@ def penalize(logits: Tensor, penalties: Tensor, sequences: Tensor, page_table: T
     )  # fmt: skip
 
 
+def rule_out(logits: Tensor, allowed: Tensor) -> None:
+    num_lines, vocab_size = logits.shape
+    _rule_out[(num_lines, triton.cdiv(vocab_size, LANES))](logits, allowed, vocab_size, allowed.stride(0), LANES)
+
+
+@triton.jit
+def _rule_out(logits_ptr, allowed_ptr, VOCAB: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr):
+    """It rewrites whole rows of eight logits, as a store of some of them would go one by one."""
+    line, bits = tl.program_id(0).to(tl.int64), tl.arange(0, 8)[None, :]
+    nths = tl.program_id(1) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)[:, None]
+    allowed = tl.load(allowed_ptr + line * STRIDE + nths, nths * 8 < VOCAB, 255).to(tl.int32)
+    logits_ptr += line * VOCAB + nths * 8 + bits
+    changes = allowed != 255
+    if VOCAB % 8:
+        changes &= nths * 8 + bits < VOCAB
+    tl.store(logits_ptr, tl.where((allowed >> bits & 1) == 1, tl.load(logits_ptr, changes), -float("inf")), changes)
+
+
 @triton.jit
 def _load_logits(logits_ptr, tokens, VOCAB: tl.constexpr):
     return tl.load(logits_ptr + tokens, tokens < VOCAB, -float("inf")).to(tl.float32)

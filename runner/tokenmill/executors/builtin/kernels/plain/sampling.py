@@ -43,6 +43,12 @@ def penalize(logits: Tensor, penalties: Tensor, sequences: Tensor, page_table: T
         line[generated] -= presence + frequency * counts
 
 
+def rule_out(logits: Tensor, allowed: Tensor) -> None:
+    """In place, the tokens whose bit is 0 in `allowed`, which is [line, byte]."""
+    bits = np.unpackbits(allowed.cpu().numpy(), 1, logits.shape[1], "little")
+    logits.masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
+
+
 def _floors(scaled: Tensor, filters: Tensor) -> Tensor:
     """The lowest scaled logit that top-k, then top-p, then min-p leave in each line."""
     _, top_k, top_p, min_p = filters.T[:, :, None]
