@@ -133,20 +133,23 @@ def test_rotate_and_cache(device, dtype, case):
     assert_close(cache.values, expected.values)
 
 
-def mixed_batch(cache, group, num_decoding, device):
+def mixed_batch(cache, group, num_decoding, device, most_tokens):
     """Sequences that decode, all but three of them behind one prefix of 9 pages, then two prefills."""
     random, sizes = np.random.default_rng(0), TileSizes(*fused("tile_tokens", cache.values, group))
     table = random.permutation((num_decoding + 2) * 16).reshape(-1, 16).astype(np.int32)
     table[3:num_decoding, :9] = table[3, :9]
-    positions = np.append([0, 15, 16], random.integers(9 * 16, 256, num_decoding - 3)).astype(np.int32)
-    shared, decode = decoding_tiles(table, np.arange(num_decoding), positions, max(sizes.shared, 16))
+    positions = np.append([0, 15, 16], random.integers(9 * 16, 248, num_decoding - 3)).astype(np.int32)
+    num_tokens = 1 + np.arange(num_decoding) ** 3 % most_tokens
+    shared, decode = decoding_tiles(table, np.arange(num_decoding), positions, max(sizes.shared, 16), num_tokens)
     assert len(shared)
+    owners, depths, _ = cut_runs(num_tokens, 1)
+    positions = positions[owners] + depths
     starts, lengths = np.array([0, 139]), np.array([37, 70])
     runs, offsets, counts = cut_runs(lengths, sizes.prefill)
-    firsts = num_decoding + np.array([0, 37])[runs] + offsets
+    firsts = len(positions) + np.array([0, 37])[runs] + offsets
     prefill = make_tiles(firsts, counts, num_decoding + runs, 0, starts[runs] + offsets + counts)
     positions = np.concatenate([positions, np.arange(37), 139 + np.arange(70)])
-    sizes = TileSizes(max(sizes.shared, 16), sizes.prefill)
+    sizes = TileSizes(max(sizes.shared, 16), sizes.prefill, most_tokens)
     return make_batch(
         device, positions, positions, table, shared, decode, np.vstack([prefill, 0 * prefill[:1]]), sizes=sizes
     )
@@ -161,6 +164,8 @@ def mixed_batch(cache, group, num_decoding, device):
         (1, 2, 80, "half", "window"),
         (1, 1, 256, "half", "gates"),
         (1, 3, 128, "half", "latent"),
+        (1, 3, 64, "half", "drafts"),
+        pytest.param(2, 4, 128, "fp8", "drafts", marks=pytest.mark.gpu),
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
             for precision in ("half", "fp8")
@@ -181,9 +186,12 @@ def test_attend(device, dtype, num_kv_heads, group, dim, precision, feature):
         cache = random_cache(
             (num_decoding + 2) * 16, num_kv_heads, (key_dim, dim), FP8 if precision == "fp8" else dtype, device
         )
-        queries, gates = torch.randn(num_decoding + 107, 2 * num_heads, key_dim, device=device, dtype=dtype).chunk(2, 1)
+        batch = mixed_batch(
+            cache, group, num_decoding, device, most_tokens=8 if feature == "drafts" else 1 + bool(feature)
+        )
+        queries, gates = torch.randn(len(batch.slots), 2 * num_heads, key_dim, device=device, dtype=dtype).chunk(2, 1)
         latents = torch.randn(len(queries), num_heads, dim, device=device, dtype=dtype) if feature == "latent" else None
-        operands = (queries, mixed_batch(cache, group, num_decoding, device), cache, scoring)
+        operands = (queries, batch, cache, scoring)
         attended, expected, _ = both("attend", *operands, PLAIN, gates if feature == "gates" else None, latents)
         assert_close(attended, expected, FP8 if precision == "fp8" and device.type == "cpu" else None)
         if precision == "fp8" and not feature:

@@ -102,7 +102,7 @@ def attend(
     sizes, is_sparse = batch.tile_sizes, len(batch.decode_tiles) * num_kv_heads <= _SPARSE_PROGRAMS
     if not scoring.window:
         run(batch.shared_tiles, sizes.shared, launches.shared, "shared")
-    run(batch.decode_tiles, 1, launches.sparse_decode if is_sparse else launches.decode, "decode")
+    run(batch.decode_tiles, sizes.decode, launches.sparse_decode if is_sparse else launches.decode, "decode")
     run(batch.prefill_tiles, sizes.prefill, launches.prefill, "prefill")
     return attended
 
