@@ -139,7 +139,7 @@ def mixed_batch(cache, group, num_decoding, device, most_tokens):
     table = random.permutation((num_decoding + 2) * 16).reshape(-1, 16).astype(np.int32)
     table[3:num_decoding, :9] = table[3, :9]
     positions = np.append([0, 15, 16], random.integers(9 * 16, 248, num_decoding - 3)).astype(np.int32)
-    num_tokens = 1 + np.arange(num_decoding) ** 3 % most_tokens
+    num_tokens = np.where(np.arange(num_decoding) % 4, 1, 1 + np.arange(num_decoding) // 4 % most_tokens)
     shared, decode = decoding_tiles(table, np.arange(num_decoding), positions, max(sizes.shared, 16), num_tokens)
     assert len(shared)
     owners, depths, _ = cut_runs(num_tokens, 1)

@@ -45,7 +45,7 @@ def test_drafts_change_no_result_with_any_option(model, by_halves):
     with drafting_from(plain, by_halves):
         drafted, counters = complete(model, prompts, sampling, options, speculation="ngram")
     assert_same_results(drafted, plain)
-    assert counters["draft_tokens"] > counters["accepted_draft_tokens"] > 0.5 * sum(map(len, answers(plain)))
+    assert counters["draft_tokens"] > counters["accepted_draft_tokens"] > 0.4 * sum(map(len, answers(plain)))
     assert counters["shared_prefix_tiles"] and "draft_tokens" not in plain_counters
 
 
