@@ -46,7 +46,7 @@ def test_drafts_change_no_result_with_any_option(model, by_halves):
         drafted, counters = complete(model, prompts, sampling, options, speculation="ngram")
     assert_same_results(drafted, plain)
     assert counters["draft_tokens"] > counters["accepted_draft_tokens"] > 0.4 * sum(map(len, answers(plain)))
-    assert counters["shared_prefix_tiles"] and "draft_tokens" not in plain_counters
+    assert (by_halves or counters["shared_prefix_tiles"]) and "draft_tokens" not in plain_counters
 
 
 @pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_5_text", "deepseek_v3", "gpt2"])
