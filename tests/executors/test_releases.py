@@ -27,8 +27,8 @@ from tokenmill.job.load import load_job
 from tokenmill.runtime.resolve import resolve
 
 ROOT = Path(__file__).parents[2]
-# The others name engine folders, and test_engine_folders.py holds them against those.
-JOBS = [path for path in sorted(ROOT.glob("jobs/**/*.yaml")) if load_job(path).engine.backend != "tensorrt"]
+# The others name engine folders or Medusa heads, and other tests hold them against those.
+JOBS = [path for path in sorted(ROOT.glob("jobs/**/*.yaml")) if load_job(path).engine.backend == "auto"]
 # Of the packages that TensorRT-LLM brings, those that tokenmill uses, or that bound one which it does.
 BROUGHT = {"datasets", "llguidance", "numpy", "transformers"}
 
@@ -37,7 +37,6 @@ BROUGHT = {"datasets", "llguidance", "numpy", "transformers"}
 def test_auto_finds_a_backend_for_every_example_job(standin, tiny_model, release):
     standin(release)
     jobs = {path.stem: load_job(path, [f"engine.model={tiny_model}", "engine.device=cuda"]) for path in JOBS}
-    assert {job.engine.backend for job in jobs.values()} == {"auto"}
     hosts = [RankHost.here("cpu")]
     backends = {name: resolve(job, hosts, overwrite=True).setup.engine.backend for name, job in jobs.items()}
     assert (backends["quickstart"], backends["rl-rollouts"], backends["labels"]) == ("trtllm", "trtllm", "builtin")

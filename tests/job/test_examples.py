@@ -1,12 +1,15 @@
 """Runs each file in jobs/ that uses SmolLM2, on its first rows."""
 
 import math
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from support.jobs import read_rows, tokenmill
+from support.jobs import read_rows, read_stats, tokenmill
 from support.models import SMOLLM
 from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
@@ -48,7 +51,7 @@ EXPECTED = {check.__name__: check for check in (quickstart, synthetic_data, teac
 
 @pytest.mark.parametrize(
     "path",
-    [path for path, engine in ENGINES.items() if engine.model == SMOLLM and engine.backend in ("auto", "builtin")],
+    [path for path, engine in ENGINES.items() if engine.model == SMOLLM and not engine.medusa_heads],
     ids=lambda path: path.stem,
 )
 def test_the_job_runs(path, tmp_path):
@@ -62,8 +65,27 @@ def test_the_job_runs(path, tmp_path):
         check(results)
 
 
+@pytest.mark.slow
+def test_the_medusa_job_runs_on_heads_that_the_script_trains(tmp_path):
+    script = JOBS.parent / "benchmarks/train_medusa_heads.py"
+    training = [JOBS / "inputs/problems.jsonl", tmp_path / "heads", "--field=problem", "--max-tokens=32", "--epochs=2"]
+    subprocess.run([sys.executable, script, *training], check=True)
+    ids = {}
+    for way in ("medusa", "none"):
+        settings = (f"output.path={tmp_path / way}", f"engine.medusa_heads={tmp_path}/heads", "sampling.max_tokens=16")
+        tokenmill("run", JOBS / "medusa.yaml", *(f"--set={each}" for each in (*settings, f"engine.speculation={way}")))
+        tokenmill("export", tmp_path / way, tmp_path / f"{way}.npy")
+        ids[way] = np.load(tmp_path / f"{way}.npy")
+    assert np.array_equal(ids["medusa"], ids["none"])
+    assert read_stats(tmp_path / "medusa")["counters"]["accepted_draft_tokens"]
+    assert "Speculation drafted" in (tmp_path / "medusa/report.html").read_text()
+    tokenmill("export", tmp_path / "medusa", tmp_path / "answers.csv")
+    assert "Paris" in (tmp_path / "answers.csv").read_text()
+
+
 def test_the_quickstart_ids_are_its_questions_as_chats():
     tokenizer = load_tokenizer(locate_model(ENGINES[JOBS / "quickstart.yaml"], weights=False))
     table = pq.read_table(JOBS / "inputs/quickstart.parquet").to_pydict()
     chats = [tokenizer.render_chat([{"role": "user", "content": question}]) for question in table["question"]]
     assert tokenizer.encode(chats, is_chat=True) == table["input_ids"]
+    assert [ids[ids >= 0].tolist() for ids in np.load(JOBS / "inputs/quickstart.npy")] == table["input_ids"]

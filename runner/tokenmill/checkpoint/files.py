@@ -21,6 +21,7 @@ class ModelFiles(BaseModel):
     eos_ids: tuple[int, ...]
     trust_remote_code: bool = False
     adapter_folder: Path | None = None
+    medusa_folder: Path | None = None
 
     @property
     def is_tensorrt(self) -> bool:

@@ -27,6 +27,7 @@ def locate_model(engine: Engine, *, weights: bool = True) -> ModelFiles:
     if engine.tokenizer is not None and not has_tokenizer:
         raise InvalidJob(f"engine.tokenizer: {engine.tokenizer} has no tokenizer.json or other tokenizer file")
 
+    heads = engine.medusa_heads if engine.speculation != "none" else None
     model = ModelFiles(
         folder=folder,
         hub_commit=commit,
@@ -35,6 +36,7 @@ def locate_model(engine: Engine, *, weights: bool = True) -> ModelFiles:
         eos_ids=engine.eos_ids or _stated_eos_ids(folder) or _stated_eos_ids(tokenizer_folder),
         trust_remote_code=engine.trust_remote_code,
         adapter_folder=_locate("engine.adapter", engine.adapter, None, True, False)[0] if engine.adapter else None,
+        medusa_folder=_locate("engine.medusa_heads", heads, None, True, False)[0] if heads else None,
     )
     if weights and not model.is_tensorrt:
         _check_weights(folder, engine)

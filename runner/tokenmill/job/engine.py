@@ -125,10 +125,12 @@ class Engine(Section):
     cuda_graphs: Annotated[bool | None, Effect.NONE] = None
     """Replay forward passes as CUDA graphs."""
     # Drafts only guess ahead what decoding would choose anyway.
-    speculation: Annotated[Literal["auto", "none", "ngram"], Effect.NONE, Only("builtin")] = "auto"
+    speculation: Annotated[Literal["auto", "none", "ngram", "medusa", "mtp"], Effect.NONE, Only("builtin")] = "auto"
     """Where drafts come from, which a step verifies beside its own token. `auto` drafts only while that pays."""
-    medusa_choices: Annotated[DraftTree | None, Effect.NONE, Only("tensorrt")] = None
-    """A Medusa engine's draft tree: `[0, 2]` is the first head's best token, then the second head's third best."""
+    medusa_heads: Annotated[str | None, Effect.NONE, Only("builtin")] = None
+    """A hub id or folder with Medusa heads for the model."""
+    medusa_choices: Annotated[DraftTree | None, Effect.NONE, Only("builtin", "tensorrt")] = None
+    """Medusa's draft tree: `[0, 2]` is the first head's best token, then the second head's third best."""
     eagle: Annotated[Eagle | None, Effect.NONE, Only("tensorrt")] = None
     """Settings for an Eagle engine."""
     lookahead: Annotated[Lookahead | None, Effect.NONE, Only("tensorrt")] = None

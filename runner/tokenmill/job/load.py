@@ -18,7 +18,7 @@ from tokenmill.job.spec import SECTIONS, Job, RowSettings
 MAX_EXTENDED_FILES = 100
 
 _Settings = TypeVar("_Settings", bound=RowSettings)
-_HUB_IDS_OR_FOLDERS: set[Key] = {("engine", "model"), ("engine", "adapter"), ("engine", "tokenizer")}
+_HUB_IDS_OR_FOLDERS: set[Key] = {("engine", name) for name in ("model", "adapter", "medusa_heads", "tokenizer")}
 _REPLACED_WHOLE: set[Key] = {("sampling", "json_schema")}
 _TEXTS: set[Key] = {("sampling", "stop"), ("input", "template")}
 _LINE_BREAK = re.compile(r"\\n(?![a-z])")  # but not LaTeX's \newline

@@ -11,12 +11,12 @@ from tokenmill.executors.builtin.models.architectures import (
     settle_context,
     text_config,
 )
+from tokenmill.executors.builtin.models.drafting import check_speculation
 from tokenmill.executors.builtin.models.families import Config
 from tokenmill.executors.builtin.models.precision import dtype_name, precision_of, quantization_scheme
 from tokenmill.executors.limits import checkpoint_limits
 from tokenmill.executors.protocol import Blueprint, Limits, Setup
 from tokenmill.executors.unsupported import refuse
-from tokenmill.job.engine import Engine
 
 MAX_BATCH_SIZE = 4096
 
@@ -41,14 +41,8 @@ def inspect(setup: Setup) -> Blueprint:
     _check_expert_parallel(setup)
     limits = _limits(setup)
     _check_sampling(setup, limits)
+    check_speculation(setup, limits.vocab_size)
     return Blueprint(limits, size, "leader" if size > 1 else "single", dtype=dtype_name(setup))
-
-
-def draft_source(engine: Engine) -> str:
-    """What `engine.speculation` drafts from. Random weights write loops, which would flatter any drafts."""
-    if engine.speculation != "auto":
-        return engine.speculation
-    return "none" if engine.weights == "random" else "ngram"
 
 
 def _require(package: str, user: str) -> None:

@@ -7,14 +7,15 @@ import pyarrow as pa
 import torch
 
 from tokenmill.executors.batches import completion_schema, pack_completions, unpack_requests
-from tokenmill.executors.builtin.blueprint import draft_source
 from tokenmill.executors.builtin.decoding.draws import Drawn
 from tokenmill.executors.builtin.decoding.tracker import RequestTracker
 from tokenmill.executors.builtin.device.broadcast import BroadcastWorker, follow
+from tokenmill.executors.builtin.models.drafting import draft_source
 from tokenmill.executors.builtin.scheduling.pages import PagePool
 from tokenmill.executors.builtin.scheduling.scheduler import Policy, Scheduler
 from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.step import Readout, build_step
+from tokenmill.executors.builtin.speculation.heads import HeadDrafter
 from tokenmill.executors.builtin.speculation.ngrams import NgramDrafter
 from tokenmill.executors.builtin.speculation.payoff import Payoff
 from tokenmill.executors.builtin.speculation.speculator import Speculator
@@ -41,9 +42,10 @@ class BuiltinExecutor:
         )
         self._scheduler = Scheduler(self._slots, policy)
         self._tracker = RequestTracker(setup, self._scheduler, self.limits.vocab_size)
-        self._speculator = None
+        self._speculator, self._head_drafter = None, None
         if draft_source(engine) != "none":
-            drafter = NgramDrafter(self._slots, self.limits.vocab_size)
+            self._head_drafter = HeadDrafter(self._slots, loaded.worker.draft_depth) if loaded.worker.heads else None
+            drafter = self._head_drafter or NgramDrafter(self._slots, self.limits.vocab_size)
             payoff = Payoff(loaded.step_cost) if engine.speculation == "auto" else None
             self._speculator = Speculator(self._slots, drafter, payoff, loaded.free_tokens)
         self._in_flight: list[Callable[[], None]] = []  # each waits for a result of the last step, and records it
@@ -108,11 +110,16 @@ class BuiltinExecutor:
             return
         step, readout = build_step(self._slots, decoding, prefills, self._loaded.worker.tile_sizes)
         self._workers.forward(step)
-        self._copy_pages()  # for snapshots, and for cohorts that have just finished their prefill
+        copies = self._copy_pages()  # for snapshots, and for cohorts that have just finished their prefill
         self._num_steps += 1
         self._scheduler.counters["shared_prefix_tiles"] += len(step.shared_tiles)
         self._record()
-        self._in_flight = self._read_out(readout)
+        drawing = self._read_out(readout)
+        if speculator and (drafter := self._head_drafter) and speculator.wants_drafts:
+            guesses = self._workers.draft(drafter.plan(step, prefills, drawing))
+            self._in_flight.append(lambda: drafter.record(drawing, *guesses.wait()))
+            if copies and self._setup.engine.speculation == "mtp":  # its layer has only now written to those pages
+                self._workers.copy_pages(copies)
         if speculator:
             self._in_flight.append(lambda: speculator.record_step(step, readout, drafting is not None))
 
@@ -122,12 +129,14 @@ class BuiltinExecutor:
             record()
         self._copy_pages()  # for beams that have just forked
 
-    def _copy_pages(self) -> None:
+    def _copy_pages(self) -> list[tuple[int, int]]:
         if copies := self._slots.take_page_copies():
             self._workers.copy_pages(copies)
+        return copies
 
-    def _read_out(self, readout: Readout) -> list[Callable[[], None]]:
-        tracker, recorders = self._tracker, []
+    def _read_out(self, readout: Readout) -> Readout:
+        """Returns the part of it that draws."""
+        tracker, recorders = self._tracker, self._in_flight
         if readout.scored:
             scores = self._workers.score(tracker.plan_prompt_lines(readout.scored))
             recorders.append(lambda: tracker.record_prompt_scores(readout.scored, *scores.wait()))
@@ -135,4 +144,4 @@ class BuiltinExecutor:
         if len(drawing.lines):
             drawn = self._workers.draw(draws)
             recorders.append(lambda: tracker.record_draws(drawing, Drawn(*drawn.wait())))
-        return recorders
+        return drawing

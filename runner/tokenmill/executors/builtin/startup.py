@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from tokenmill.errors import InvalidJob
-from tokenmill.executors.builtin.blueprint import draft_source, inspect
+from tokenmill.executors.builtin.blueprint import inspect
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.memory import GIB, affordable_pages, rehearse_forward
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.models.architectures import has_description
+from tokenmill.executors.builtin.models.drafting import draft_source
 from tokenmill.executors.builtin.models.loading import load_model
 from tokenmill.executors.builtin.models.model import Model
 from tokenmill.executors.builtin.models.shard import Shard, join_shards
@@ -48,10 +49,10 @@ def start_engine(setup: Setup) -> Loaded:
     max_batch_tokens = engine.max_batch_tokens or max(_MAX_BATCH_TOKENS[device.type], engine.max_batch_size or 0)
     max_batch_size = engine.max_batch_size or (_CPU_BATCH_SIZE if device.type == "cpu" else bounds.max_batch_size)
     max_batch_size = min(max_batch_size, max_batch_tokens)
-    model = load_model(setup, shard)
+    model, heads = load_model(setup, shard)
     layout = lay_out(model.cache_needs, bounds.max_sequence_tokens, max_batch_tokens)
     step_cost = _step_cost(setup, shard, model, layout)
-    worker = Worker(model, layout, setup.sampling, device)
+    worker = Worker(model, heads, layout, setup.sampling, device)
 
     wanted_pages = max_batch_size * layout.pages_for_tokens(layout.main_columns * PAGE_TOKENS)
     if engine.kv_tokens:

@@ -166,7 +166,10 @@ def _input_folders(job: Job) -> list[Path]:
 
 def _folders_read(job: Job, model: ModelFiles) -> list[Path]:
     """A snapshot in the hub's cache is made of links to files elsewhere in it."""
-    folders = [*_input_folders(job), *filter(None, (model.folder, model.tokenizer_folder))]
+    folders = [
+        *_input_folders(job),
+        *filter(None, (model.folder, model.tokenizer_folder, model.adapter_folder, model.medusa_folder)),
+    ]
     return [next((root for root in _cache_paths() if folder.is_relative_to(root)), folder) for folder in folders]
 
 

@@ -48,3 +48,18 @@ class PromptLines:
     lines: Indices
     next_tokens: Ints
     temperatures: Floats
+
+
+@dataclass(frozen=True)
+class DraftInputs:
+    """What draft heads need after a draw. All but `firsts` and `next_ids` have an entry for each of its lines."""
+
+    lines: Indices
+    drafts: Ints
+    firsts: Indices
+    """Each sequence's first entry. The heads go on from the first one after it whose token is not its draft."""
+    filters: Floats
+    keys: NDArray[np.int64]
+    """[entry, head]"""
+    next_ids: Ints
+    """For each of the step's tokens, the one after it, unless that is drawn."""

@@ -23,7 +23,7 @@ class BroadcastWorker:
 
         self.forward, self.copy_pages = broadcasting(worker.forward), broadcasting(worker.copy_pages)
         self.draw, self.score = broadcasting(worker.draw), broadcasting(worker.score)
-        self.close = broadcasting(worker.close)
+        self.draft, self.close = broadcasting(worker.draft), broadcasting(worker.close)
 
 
 def follow(worker: Worker, shard: Shard) -> None:

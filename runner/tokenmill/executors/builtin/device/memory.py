@@ -4,11 +4,11 @@ import numpy as np
 import psutil
 import torch
 
-from tokenmill.executors.builtin.decoding.draws import PromptLines, SampleInputs
+from tokenmill.executors.builtin.decoding.draws import DraftInputs, PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
-from tokenmill.executors.builtin.scheduling.step import Step
+from tokenmill.executors.builtin.scheduling.step import NO_DRAFT, Step
 from tokenmill.executors.builtin.scheduling.tiles import make_tiles
 from tokenmill.executors.protocol import Setup
 
@@ -29,7 +29,8 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
     rehearse_forward(worker, max_batch_tokens)
     # Graphs keep their activations apart from those of direct steps.
     graph_bytes = (torch.cuda.memory_reserved(device) - at_rest) * min(1, MAX_GRAPH_TOKENS / max_batch_tokens)
-    _rehearse_sampling(worker, setup, min(max_batch_size * (1 + drafts * worker.layout.max_drafts), max_batch_tokens))
+    num_lines = min(max_batch_size * (1 + drafts * worker.layout.max_drafts), max_batch_tokens)
+    _rehearse_sampling(worker, setup, num_lines, max_batch_tokens)
     for power in range(min(max_batch_tokens, MAX_GRAPH_TOKENS).bit_length()):  # compile the kernels of smaller steps
         rehearse_forward(worker, 2**power)
     for num_tokens in (1, max_batch_tokens) if drafts else ():
@@ -54,7 +55,7 @@ def rehearse_forward(worker: Worker, num_tokens: int, has_drafts: bool = False) 
     worker.forward(Step(ids, zeros, zeros, one, tiles, one, run, run, kept, tokens[:0], zeros[:0], has_drafts))
 
 
-def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int) -> None:
+def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int, num_tokens: int) -> None:
     sampling, lines = setup.sampling, np.zeros(num_lines, np.intp)
     ones = np.ones((num_lines, 4), np.float32)
     is_penalized = any(sampling.uses(f"{kind}_penalty") for kind in ("repetition", "presence", "frequency"))
@@ -73,6 +74,9 @@ def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int) -> None:
             num_candidates=2 * sampling.beam_width,
         )
     )
+    if worker.heads:
+        keys, ids = np.zeros((num_lines, worker.draft_depth), np.int64), np.zeros(num_tokens, np.int32)
+        worker.draft(DraftInputs(lines, np.full(num_lines, NO_DRAFT, np.int32), lines, ones, keys, ids))
     if sampling.prompt_logprobs:
         lines = np.zeros(worker.sampler.max_lines, np.intp)
         worker.score(PromptLines(lines, lines.astype(np.int32), np.ones(len(lines), np.float32)))

@@ -1,5 +1,6 @@
 """From hidden states to tokens and log-probabilities, a bounded number of lines at a time."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from tokenmill.executors.builtin import kernels
 from tokenmill.executors.builtin.decoding.draws import PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.transfer import upload
-from tokenmill.executors.builtin.models.model import Model
+from tokenmill.executors.builtin.models.model import DraftHeads, Model
 from tokenmill.job.sampling import Sampling
 
 _MAX_LOGITS = {"cuda": 2**27, "cpu": 2**23}
@@ -62,6 +63,16 @@ class Sampler:
             return [torch.cat([logprobs.gather(1, next_tokens[some, None].long()), self._top(logprobs)], 1)]
 
         return self._by_parts(score_some, len(lines))[0]
+
+    def draft(self, heads: DraftHeads, hidden: Tensor, filters: Tensor, keys: Tensor) -> list[Tensor]:
+        """For each of the [line, head] keys, a token and the probability that the head gives it."""
+        tokens, confidences = torch.empty_like(keys, dtype=torch.int32), torch.empty_like(keys, dtype=torch.float32)
+        for first, nth in itertools.product(range(0, len(keys), self.max_lines), range(keys.shape[1])):
+            some = slice(first, first + self.max_lines)
+            logits = heads.logits(hidden[some], nth)
+            tokens[some, nth] = drawn = kernels.draw(logits, filters[some], keys[some, nth].clone())
+            confidences[some, nth] = logits.softmax(1).gather(1, drawn.clamp(min=0).long()[:, None])[:, 0]
+        return [tokens, confidences]
 
     def _by_parts(self, compute: Callable[[slice], list[Tensor]], num_lines: int) -> list[Tensor]:
         parts = [compute(slice(first, first + self.max_lines)) for first in range(0, max(num_lines, 1), self.max_lines)]

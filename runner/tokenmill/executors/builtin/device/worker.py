@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from tokenmill.executors.builtin import kernels
-from tokenmill.executors.builtin.decoding.draws import PromptLines, SampleInputs
+from tokenmill.executors.builtin.decoding.draws import DraftInputs, PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.cache import Cache
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS, Graphs
 from tokenmill.executors.builtin.device.sampler import Sampler
 from tokenmill.executors.builtin.device.transfer import Download, upload
 from tokenmill.executors.builtin.kernels.operands import Batch, KvCache
-from tokenmill.executors.builtin.models.model import Model
+from tokenmill.executors.builtin.models.model import DraftHeads, Model
+from tokenmill.executors.builtin.models.mtp import MtpHead
 from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS, KvNeed, Layout, Table
 from tokenmill.executors.builtin.scheduling.step import Step
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes
@@ -23,10 +24,15 @@ from tokenmill.job.sampling import Sampling
 class Worker:
     """It starts with only the scratch page, which is enough to rehearse a step."""
 
-    def __init__(self, model: Model, layout: Layout, sampling: Sampling, device: torch.device) -> None:
-        self.model, self.layout, self.device = model, layout, device
+    def __init__(
+        self, model: Model, heads: DraftHeads | None, layout: Layout, sampling: Sampling, device: torch.device
+    ) -> None:
+        self.model, self.heads, self.layout, self.device = model, heads, layout, device
+        self.draft_depth = min(heads.depth, layout.max_drafts) if heads else 0
         self.sampler = Sampler(model, sampling, device)
-        self._lines, self._usage_on_device = torch.empty(0), model.expert_usage
+        self._lines = self._drawn = torch.empty(0, dtype=torch.int32, device=device)
+        self._for_mtp: tuple[Step, Tensor, Tensor] | None = None  # the last step, all its hidden states, and `kept`
+        self._usage_on_device = model.expert_usage
         self._expert_usage = np.zeros(2, np.int64)
         self._next_usage: Download | None = None
         self.allocate(1, 0, use_graphs=False)
@@ -48,17 +54,37 @@ class Worker:
         """Compute the step's lines, for `draw` and `score`."""
         cells, pages, kept = upload([step.table_cells, step.table_pages, step.kept], self.device)
         self._page_table.view(-1)[cells] = pages
-        by_token = [step.input_ids, step.positions, step.slots]
-        tiles = [step.shared_tiles, step.decode_tiles, step.prefill_tiles, step.runs, step.chunks]
+        by_token, has_mtp = [step.input_ids, step.positions, step.slots], isinstance(self.heads, MtpHead)
         if self.graphs is not None and len(step.input_ids) <= MAX_GRAPH_TOKENS:
-            self._lines = self.graphs.run(by_token, tiles, step.has_drafts)[kept]
+            hidden = self.graphs.run(by_token, step.tiles, step.has_drafts)
+        elif has_mtp:
+            hidden = self._run_model(upload(by_token + step.tiles, self.device), step.has_drafts)
         else:
-            self._lines = self._run_model(upload(by_token + tiles, self.device), step.has_drafts, kept)
+            self._lines = self._run_model(upload(by_token + step.tiles, self.device), step.has_drafts, kept)
+            return
+        self._lines, self._for_mtp = hidden[kept], (step, hidden[: len(step.input_ids)], kept) if has_mtp else None
 
     def draw(self, draws: SampleInputs) -> Download:
         slots, drawn = self.sampler.draw(self._lines, draws, self._page_table, self._cache.tokens)
-        self._last_tokens[slots] = drawn[0][:, 0].clamp(min=0)
+        self._last_tokens[slots] = self._drawn = drawn[0][:, 0].clamp(min=0)
         return Download(*drawn)
+
+    def draft(self, inputs: DraftInputs) -> Download:
+        """After the step's `draw`, if any: [sequence, head] tokens, and the probabilities that the heads gave them."""
+        assert self.heads is not None
+        lines, drafts, firsts, filters, keys, next_ids = upload(list(vars(inputs).values()), self.device)
+        hidden, drawn = self._lines, self._drawn[: len(lines)]
+        if isinstance(self.heads, MtpHead) and self._for_mtp:
+            step, hidden, kept = self._for_mtp
+            next_ids[kept[lines]] = drawn
+            others = upload([step.positions, step.slots, *step.tiles], self.device)
+            hidden = self.heads.forward(
+                self._batch([next_ids, *others], step.has_drafts), self._cache.layers, hidden, kept
+            )
+        is_last = (drawn != drafts).long()
+        num_ended = is_last.cumsum(0)
+        lasts = torch.searchsorted(num_ended, (num_ended - is_last)[firsts] + 1)
+        return Download(*self.sampler.draft(self.heads, hidden[lines[lasts]], filters[lasts], keys[lasts]))
 
     def score(self, prompt: PromptLines) -> Download:
         return Download(self.sampler.score(self._lines, prompt))
@@ -81,13 +107,18 @@ class Worker:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         self.allocate(1, 0, use_graphs=False)
-        del self.model, self.sampler
+        del self.model, self.heads, self.sampler
 
     def _run_model(self, inputs: list[Tensor], has_drafts: bool, kept: Tensor | None = None) -> Tensor:
+        ids, *others = inputs
+        batch = self._batch(
+            [torch.where(ids < 0, self._last_tokens[(-1 - ids).clamp(min=0)], ids), *others], has_drafts
+        )
+        self._cache.tokens.view(-1)[batch.locations(Table())] = batch.input_ids
+        return self.model.forward(batch, self._cache.layers, kept)
+
+    def _batch(self, inputs: list[Tensor], has_drafts: bool) -> Batch:
         ids, positions, slots, shared_tiles, decode_tiles, prefill_tiles, runs, chunks = inputs
-        ids = torch.where(ids < 0, self._last_tokens[(-1 - ids).clamp(min=0)], ids)
         tiles = (shared_tiles, decode_tiles, prefill_tiles, runs, chunks)
         sizes = replace(self.tile_sizes, decode=1 + has_drafts * self.layout.max_drafts)
-        batch = Batch(ids, positions, slots, *tiles, self._page_table, sizes)
-        self._cache.tokens.view(-1)[batch.locations(Table())] = ids
-        return self.model.forward(batch, self._cache.layers, kept)
+        return Batch(ids, positions, slots, *tiles, self._page_table, sizes)

@@ -98,22 +98,35 @@ class Decoder:
         self.cache_needs = [layer.mixer.need for layer in self._layers]
 
     def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor | None) -> Tensor:
-        eps, join = self._model.eps, self._embedding_join
-        update = Scaled(self._shard.join(self._embeddings[batch.input_ids], self._model.width))
-        residual = torch.zeros_like(update.values)
-        for layer, cache in zip(self._layers, caches, strict=True):
+        embedded, caches = Scaled(self.embed(batch.input_ids)), caches[: len(self._layers)]  # an MTP head's may follow
+        return self.run_layers(self._layers, embedded, self._embedding_join, self._norm, batch, caches, kept)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._shard.join(self._embeddings[ids], self._model.width)
+
+    def run_layers(
+        self,
+        layers: list[Layer],
+        update: Scaled,
+        join: Join,
+        norm: Tensor,
+        batch: Batch,
+        caches: Sequence[KvCache | DeltaCache],
+        kept: Tensor | None,
+    ) -> Tensor:
+        """From the first update of an empty residual to its final norm."""
+        eps, residual = self._model.eps, torch.zeros_like(update.values)
+        for layer, cache in zip(layers, caches, strict=True):
             x = kernels.add_norm(residual, update, join, layer.mixer_norm, eps, layer.mixer.form)
             x = layer.mixer.mix(x, batch, cache)
-            if (
-                layer is self._layers[-1] and kept is not None
-            ):  # the other tokens have left all they had to in the cache
+            if layer is layers[-1] and kept is not None:  # the other tokens have left all they had to in the cache
                 x, residual = x.take(kept), residual[kept]
             update = self._sum(layer.mixer.out(x))
             x = kernels.add_norm(
                 residual, update, layer.after_mixer, layer.feed_forward_norm, eps, layer.feed_forward.form
             )
             update, join = self._sum(layer.feed_forward(x)), layer.after_feed_forward
-        return kernels.add_norm(residual, update, join, self._norm, eps).values
+        return kernels.add_norm(residual, update, join, norm, eps).values
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._head(Scaled(hidden)).values

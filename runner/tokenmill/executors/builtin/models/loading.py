@@ -7,8 +7,11 @@ from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.models.adapter import Adapter
 from tokenmill.executors.builtin.models.architectures import describe, has_description, read_config
 from tokenmill.executors.builtin.models.decoder import Decoder
+from tokenmill.executors.builtin.models.drafting import draft_source, medusa_depth
 from tokenmill.executors.builtin.models.loader import Loader
-from tokenmill.executors.builtin.models.model import Model
+from tokenmill.executors.builtin.models.medusa import MedusaHeads
+from tokenmill.executors.builtin.models.model import DraftHeads, Model
+from tokenmill.executors.builtin.models.mtp import MtpHead
 from tokenmill.executors.builtin.models.precision import dtype_name, precision_of
 from tokenmill.executors.builtin.models.shard import Shard
 from tokenmill.executors.builtin.models.weights import CheckpointWeights, RandomWeights, Weights
@@ -19,7 +22,17 @@ from tokenmill.executors.protocol import Setup
 _ROUTED_EMBEDDING_SPREAD = 8.0
 
 
-def load_model(setup: Setup, shard: Shard) -> Model:
+def load_model(setup: Setup, shard: Shard) -> tuple[Model, DraftHeads | None]:
+    model, loader = _load_network(setup, shard)
+    if draft_source(setup.engine) == "mtp":
+        assert isinstance(model, Decoder) and loader is not None
+        return model, MtpHead(model, loader)
+    if folder := setup.model.medusa_folder:
+        return model, MedusaHeads(folder, medusa_depth(setup), model, shard)
+    return model, None
+
+
+def _load_network(setup: Setup, shard: Shard) -> tuple[Model, Loader | None]:
     engine, folder, device = setup.engine, setup.model.folder, shard.device
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     dtype, precision = (
@@ -35,7 +48,7 @@ def load_model(setup: Setup, shard: Shard) -> Model:
         network = load_network(read_config(folder), None if engine.weights == "random" else folder, dtype, device)
         if adapter:
             merge_adapter(network, adapter)
-        return TransformersModel(network)
+        return TransformersModel(network), None
 
     model = describe(folder)
     if adapter and model.is_tied and adapter.names & {"lm_head.weight", "model.embed_tokens.weight"}:
@@ -47,4 +60,5 @@ def load_model(setup: Setup, shard: Shard) -> Model:
         weights = RandomWeights(device, model.norm_offset, _ROUTED_EMBEDDING_SPREAD)
     else:
         weights = RandomWeights(device, model.norm_offset)
-    return Decoder(Loader(model, weights, shard, dtype, precision, engine.expert_parallel))
+    loader = Loader(model, weights, shard, dtype, precision, engine.expert_parallel)
+    return Decoder(loader), loader

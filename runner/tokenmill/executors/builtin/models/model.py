@@ -25,3 +25,10 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """A new, contiguous [line, vocabulary] tensor."""
+
+
+class DraftHeads(Protocol):
+    depth: int
+
+    def logits(self, hidden: Tensor, nth: int) -> Tensor:
+        """For a line's `nth` draft. Draft 0 follows the token that the line itself gave."""

@@ -20,7 +20,7 @@ CHUNK_TOKENS = 64  # that linear attention takes at once in a prompt
 # Both leave room for up to 4 tokens of a sequence that decodes, of which all but the first may be taken back.
 CONV_TAPS, CONV_RING = 4, 8
 LOG_FLUSH, LOG_ENTRIES = 4, 8
-_MAX_DRAFTS = 7
+MAX_DRAFTS = 7
 _ALIGNMENT = 128
 
 Numbers = TypeVar("Numbers", bound=Any)
@@ -96,7 +96,7 @@ class Layout:
     @property
     def max_drafts(self) -> int:
         """Of one sequence in a step."""
-        return LOG_ENTRIES - LOG_FLUSH - 1 if self.state_pages else _MAX_DRAFTS
+        return LOG_ENTRIES - LOG_FLUSH - 1 if self.state_pages else MAX_DRAFTS
 
     def window_start(self, position: Numbers) -> Numbers:
         """The first page that a token at this position sees in a window."""

@@ -34,6 +34,10 @@ class Step:
     table_pages: Ints
     has_drafts: bool = False
 
+    @property
+    def tiles(self) -> list[Ints]:
+        return [self.shared_tiles, self.decode_tiles, self.prefill_tiles, self.runs, self.chunks]
+
 
 @dataclass(frozen=True)
 class Readout:

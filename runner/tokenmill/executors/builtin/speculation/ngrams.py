@@ -33,7 +33,8 @@ class NgramDrafter:
         self._slots = slots
         cache_tokens = slots.layout.longest_sequence(slots.pool.capacity)
         index_bits = min((_ENTRIES_PER_TOKEN * cache_tokens).bit_length(), _MAX_INDEX_BITS)
-        self._table = np.zeros(1 << index_bits, np.uint32)  # a token, under as many more bits of the hash as fit
+        # An entry is a token, under as many more bits of the hash as fit. Unlike `zeros`, this maps the memory now.
+        self._table = np.full(1 << index_bits, 0, np.uint32)
         self._index_shift, self._token_mask = np.uint64(64 - index_bits), np.uint32((1 << vocab_size.bit_length()) - 1)
         multipliers = np.random.default_rng(0).integers(2**64, size=(len(_NGRAMS), _CONTEXT + 1), dtype=np.uint64)
         self._token_multipliers = multipliers[:, 1:] * [np.arange(_CONTEXT, 0, -1) <= length for length, _ in _NGRAMS]

@@ -1,0 +1,19 @@
+# Medusa on the builtin backend, from .npy to .npy and CSV:
+#   python benchmarks/train_medusa_heads.py jobs/inputs/problems.jsonl out/medusa-heads --field problem
+#   tokenmill run jobs/medusa.yaml
+#   tokenmill export out/medusa out/answers.npy
+#   tokenmill export out/medusa out/answers.csv
+input:
+  path: inputs/quickstart.npy   # int32 [rows, length]: questions in SmolLM2's chat format
+  pad_id: -1
+output:
+  path: ../out/medusa
+  text: true
+engine:
+  backend: builtin
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  speculation: medusa           # with auto, the heads draft only while that pays
+  medusa_heads: ../out/medusa-heads
+  medusa_choices: [[0], [0, 0], [0, 0, 0]]
+sampling:
+  max_tokens: 64
