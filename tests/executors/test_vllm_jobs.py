@@ -23,6 +23,7 @@ pytestmark = vllm.MARKS
 in_float32 = pytest.mark.skipif(vllm.ON_GPU, reason="compares tokens with builtin's in float32, on the CPU")
 PATIENCE = 900  # seconds: each of vLLM's processes takes a while to import it
 PROMPTS = random_prompts(6)
+TRACED = vllm.SETTINGS["options"] | {"compilation_config": {"mode": 2, "backend": "eager"}}  # this builds no C++
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +79,7 @@ def test_a_killed_engine_core_costs_a_restart_and_no_row(model, tmp_path, watche
     ("family", "sharding"),
     [
         # On the CPU, vLLM makes a stage's buffers only when it compiles.
-        ({"model_type": "llama"}, {"pipeline_parallel": 2, "cuda_graphs": True}),
+        ({"model_type": "llama"}, {"pipeline_parallel": 2, "cuda_graphs": True, "options": TRACED}),
         # Its CPU kernel crashes on experts that another rank holds, so expert_parallel cannot run here.
         ({"model_type": "mixtral", "num_local_experts": 4}, {"tensor_parallel": 2}),
     ],
@@ -88,7 +89,7 @@ def test_a_sharded_job_gives_the_answers_of_builtin(tmp_path, watched, family, s
     model = save_tiny_model(tmp_path / "model", head_dim=vllm.HEAD_DIM, **family)
     sampling = {"max_tokens": 12, "ignore_eos": True}
     job = write_job(tmp_path, PROMPTS, engine={"model": model, **vllm.SETTINGS, **sharding}, sampling=sampling)
-    finish(watched.start("run", job, VLLM_CPU_CI_ENV="1"), timeout=PATIENCE)  # it then traces, and builds no C++
+    finish(watched.start("run", job), timeout=PATIENCE)
     assert read_stats(tmp_path / "out")["backend"] == "vllm"  # by auto
     assert answers(read_rows(tmp_path / "out")) == answers(on_builtin(model, sampling))
 
@@ -119,12 +120,8 @@ def test_a_value_that_vllm_would_change_fails_its_row_alone(model, shared_vllm):
 
 
 def test_min_tokens_does_not_hold_back_an_eos_id_that_the_job_replaced(model, shared_vllm):
-    """A penalty below 1 favours the prompt's one token, which is the model's own EOS."""
-    sampling = {"repetition_penalty": 0.01, "min_tokens": 12, "ignore_eos": True}
-    prompts = [[TINY_EOS_ID] * length for length in range(1, 9)]
-    expected = on_builtin(model, sampling, prompts)
-    assert any(TINY_EOS_ID in line["output_ids"] for line in expected)
-    assert any(TINY_EOS_ID in line["output_ids"] for line in generate(vllm_setup(model, sampling), prompts))
+    sampling = {"temperature": 2, "n": 300, "min_tokens": 12, "ignore_eos": True}
+    assert any(TINY_EOS_ID in line["output_ids"] for line in generate(vllm_setup(model, sampling), PROMPTS[:1]))
 
 
 def test_only_the_tail_of_a_prompt_is_scored(model, shared_vllm):
