@@ -41,6 +41,8 @@ class OtherTool:
 
     def __init__(self, name: str, workload: Workload) -> None:
         self._name, self._workload = name, workload
+        if workload.job.rollout:
+            raise InvalidJob(f"--against {name}: it cannot run a rollout. To time the engine alone, give --input-len")
         resolved = resolve(workload.job)
         self._setup, self._blueprint = resolved.setup, resolved.blueprint
         sampling, model = self._setup.sampling, self._setup.model

@@ -13,6 +13,7 @@ from tokenmill.cluster.gpus import read_gpu
 from tokenmill.cluster.placement import RankHost, local_hosts
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.fit import Fit, estimate_fit
+from tokenmill.inputs.columns import holds_json
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.slurm import Slurm
 from tokenmill.job.spec import Job
@@ -103,7 +104,7 @@ def _describe_rollout(rollout: Rollout, dataset: Dataset) -> RolloutDescription:
         "files": [file.path for file in source.files.values()],
         "input_columns": list(dataset.layout.prompt_columns),
         "options": list(rollout.worker_setup.options),
-        "record": {field.name: str(field.type) for field in rollout.record_schema},
+        "record": {field.name: "JSON" if holds_json(field) else str(field.type) for field in rollout.record_schema},
     }
 
 
