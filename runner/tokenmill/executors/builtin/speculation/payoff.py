@@ -12,6 +12,7 @@ from tokenmill.executors.builtin.scheduling.step import Step
 
 LEAST_CHANCES = np.linspace(0.1, 0.9, 9)  # to choose from
 _LEAST_GAIN = 1.1
+_HOST_SECONDS, _HOST_SECONDS_PER_SEQUENCE = 1.5e-3, 5e-6  # that drafting is taken to add to a step, until it is timed
 _TIMED_STEPS, _TIMINGS_LAST_STEPS = 5, 512
 
 
@@ -61,14 +62,18 @@ class Payoff:
         self._drafted += (is_drafted.sum(1) / len(chances) - self._drafted) / 2
         self._accepted += (is_drafted @ chances.ravel() / len(chances) - self._accepted) / 2
 
-    def least_chance(self, num_sequences: int) -> float | None:
+    def least_chance(self, num_sequences: int, by_halves: bool = False) -> float | None:
         """Of the drafts worth verifying, or None if plain steps are faster, or have to be timed."""
         if (plain_pace := self._pace(is_drafting=False)) is None:
             return None
-        slowdown = max(1.0, (self._pace(is_drafting=True) or plain_pace) / plain_pace)
-        cache_cost = num_sequences * self._cache_cost
-        plain, drafting = (self._cost.of_products(num_sequences * (1 + n)) + cache_cost for n in (0.0, self._drafted))
-        gains = (1 + self._accepted) * plain / (drafting * slowdown)
+        cache_cost, num_steps = num_sequences * self._cache_cost, 1 + by_halves
+        plain_seconds = plain_pace * (self._cost.of_products(num_sequences) + cache_cost)
+        costs = num_steps * self._cost.of_products(num_sequences * (1 + self._drafted) / num_steps) + cache_cost
+        if pace := self._pace(is_drafting=True):
+            seconds = max(pace, plain_pace) * costs
+        else:
+            seconds = plain_pace * costs + _HOST_SECONDS + _HOST_SECONDS_PER_SEQUENCE * num_sequences
+        gains = (1 + self._accepted) * plain_seconds / seconds
         return float(LEAST_CHANCES[gains.argmax()]) if gains.max() > _LEAST_GAIN else None
 
     def _pace(self, is_drafting: bool) -> float | None:

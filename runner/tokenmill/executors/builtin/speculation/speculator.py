@@ -11,7 +11,8 @@ from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.step import Readout, Step
 from tokenmill.executors.builtin.speculation.payoff import LEAST_CHANCES, Payoff
 
-_REVIEW_STEPS, _REVIEW_SEQUENCES = 8, 64
+_REVIEW_SEQUENCES = 64
+_FEWEST_REVIEW_STEPS, _MOST_REVIEW_STEPS = 8, 32  # between reviews, which grow rarer while drafts do not pay
 
 
 class Drafter(Protocol):
@@ -25,20 +26,19 @@ class Speculator:
     def __init__(self, slots: Slots, drafter: Drafter, payoff: Payoff | None, free_tokens: int) -> None:
         self._slots, self._drafter, self._payoff, self._free_tokens = slots, drafter, payoff, free_tokens
         self._least_chance = None if payoff else float(LEAST_CHANCES[0])
-        self._num_steps, self._last_step_at = 0, time.monotonic()
+        self._review_steps = self._steps_to_review = _FEWEST_REVIEW_STEPS
+        self._last_step_at = time.monotonic()
 
     @property
     def wants_drafts(self) -> bool:
         """Whether the drafter will be asked once the next step is recorded."""
-        return self._least_chance is not None or (self._num_steps + 1) % _REVIEW_STEPS == 0
+        return self._least_chance is not None or self._steps_to_review <= 1
 
     def drafting(self) -> Drafting | None:
         """For the next step."""
         if (least_chance := self._least_chance) is None:
             return None
-        # Each half must have so many tokens that reading the weights twice costs less than waiting for the host.
-        by_halves = 0 < 2 * self._free_tokens <= len(self._slots.sequences)
-        return Drafting(lambda slots: self._drafter.propose(slots, least_chance), by_halves)
+        return Drafting(lambda slots: self._drafter.propose(slots, least_chance), self._by_halves())
 
     def record_step(self, step: Step, readout: Readout, was_drafting: bool) -> None:
         """Call it once the step's tokens are recorded."""
@@ -46,10 +46,16 @@ class Speculator:
             return
         state, now = self._slots, time.monotonic()
         self._payoff.record_step(step, was_drafting, now - self._last_step_at)
-        self._num_steps, self._last_step_at = self._num_steps + 1, now
-        if self._num_steps % _REVIEW_STEPS:
+        self._steps_to_review, self._last_step_at = self._steps_to_review - 1, now
+        if self._steps_to_review > 0:
             return
         is_live = (state.ticket[readout.slots] == readout.tickets) & ~state.options["is_beam"][readout.slots]
         if len(sample := np.unique(readout.slots[is_live])[:_REVIEW_SEQUENCES]):  # much the same ones each time
             self._payoff.record_chances(self._drafter.propose(sample, float(LEAST_CHANCES[0])).chances)
-            self._least_chance = self._payoff.least_chance(len(state.sequences))
+            self._least_chance = self._payoff.least_chance(len(state.sequences), self._by_halves())
+            self._steps_to_review = _FEWEST_REVIEW_STEPS if self._least_chance else self._review_steps
+            self._review_steps = min(2 * self._steps_to_review, _MOST_REVIEW_STEPS)
+
+    def _by_halves(self) -> bool:
+        """Each half must have so many tokens that reading the weights twice costs less than waiting for the host."""
+        return 0 < 2 * self._free_tokens <= len(self._slots.sequences)
