@@ -55,7 +55,7 @@ def main():
         pa.record_batch([range(count), list(prompts), [max_tokens] * count, *[[None] * count] * 2], schema=REQUESTS)
     )
     while executor.stats().counters.get("prefill_tokens", 0) < prompts.size:
-        step(0)
+        step(1)  # with drafts, prompts go in as fast as they can
     plain = None
     for num_drafts in (0, *arguments.drafts):
         seconds = statistics.median([step(num_drafts) for _ in range(WARM_STEPS + TIMED_STEPS)][WARM_STEPS:])
