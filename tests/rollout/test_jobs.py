@@ -10,7 +10,9 @@ import pytest
 from support.executors import answer
 from support.jobs import UNUSED_ID, random_prompts, read_rows, read_stats, tokenmill, write_job
 from support.models import TINY_VOCAB_SIZE
+from support.resumes import SENSITIVE
 from tokenmill import export_results, read_results
+from tokenmill.errors import InvalidJob
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.verify import verify_output
 
@@ -84,6 +86,21 @@ def test_a_row_that_ends_its_worker_or_its_engine_costs_only_itself(tmp_path):
         "poison": "engine_crash",
     }
     assert "Segmentation fault" in lines["crash"]["error"]
+
+
+def test_a_truncated_call_is_counted_and_runs_again_and_records_are_not_taken_for_answers(tmp_path):
+    rows = pa.table({"input_ids": [[5] * 4, [6] * 40], "messages": [[{"role": "user", "content": "Hi"}]] * 2})
+    settings = {"input": {"too_long": "keep_end"}, "engine": {"backend": SENSITIVE, "kv_tokens": 20}}
+    job, out = write_job(tmp_path, rows, rollout="support.rollouts:like_a_plain_job", **settings), tmp_path / "out"
+    (tmp_path / "model/model.safetensors").touch()
+    tokenmill("run", job)
+    assert (read_stats(out)["truncated_rows"], read_stats(out)["identical_answers"]) == (1, None)
+    for style, cause in [("sft", "a field `messages`"), ("openai-batch", "a rollout's records")]:
+        with pytest.raises(InvalidJob, match=cause):
+            export_results(out, tmp_path / "all.jsonl", style=style)
+
+    assert "running 1 of the 2 finished rows again" in tokenmill("run", job, "--set", "engine.kv_tokens=64")
+    assert [line["num_prompt_tokens"] for line in read_rows(out)] == [3 + 4, 3 + 40]
 
 
 def test_a_job_runs_its_own_modules_and_is_known_by_them(tmp_path):

@@ -13,6 +13,8 @@ from tokenmill.errors import InvalidJob
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.engine import Engine
 from tokenmill.rows.prepare import Preparer
+from tokenmill.store.folder import OutputFolder
+from tokenmill.store.verify import verify_output
 
 
 @pytest.fixture
@@ -79,6 +81,12 @@ def test_a_bad_answer_is_an_error_row(prepare, answer, error):
     assert prepare({"input_ids": [5, 6], "a": answer}).startswith(error)
 
 
+def test_a_path_that_no_row_has_is_refused(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"prompt": "ba", "gold": gold} for gold in ({"text": "ko"}, {"n": 1})])
+    with pytest.raises(InvalidJob, match=r"no row has a value at gold\.txet"):
+        open_dataset(make_job(path, input={"answer": "gold.txet"}))
+
+
 def test_a_long_prompt_gives_way_to_its_longest_answer(prepare):
     row = {"input_ids": list(range(3, 103)), "a": [[7], [7] * 10]}
     assert prepare(row, too_long="keep_end")[0] == row["input_ids"][10 - CONTEXT :]
@@ -104,6 +112,7 @@ def test_a_job_gives_transformers_scores_for_each_answer_on_one_prefill(tmp_path
     job = write_job(tmp_path, engine=engine, sampling={"top_logprobs": 2, "max_tokens": 256}, **sections)
     assert "10 scored" in (summary := tokenmill("run", job)) and "prompt tokens/s" in summary
     assert "-> (log-probability -" in summary
+    assert verify_output(OutputFolder(tmp_path / "out"))[1] == []
     results = read_results(tmp_path / "out")
     assert "prompt_logprobs" not in results.schema.names
     assert [(each.row, each.sample, each.error_code) for each in results if each.row == 1] == [(1, 0, "bad_token_id")]

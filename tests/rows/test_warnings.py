@@ -55,9 +55,12 @@ def test_chats_rendered_text_and_scoring_get_no_warning(tmp_path, tiny_model):
 
 
 def test_tools_that_the_template_has_no_place_for(tmp_path, tiny_model):
-    path = write_lines(tmp_path / "a.jsonl", [{"messages": CHAT, "tools": [{"name": "f"}]}])
-    assert "will not see the column tools" in warnings_of(path, tiny_model)
-    assert warnings_of(path, tiny_model, input={"chat_options": {"tools": None}}) == ""
+    rows = [{"messages": CHAT, "tools": tools} for tools in ([{"name": "f"}], [], "[]", None)]
+    path, plain = write_lines(tmp_path / "a.jsonl", rows), "<s>user: ba\nassistant:"
+    error, *others = texts_of(path, tiny_model)
+    assert error.startswith("bad_option: the model's chat template has no place for tools") and others == [plain] * 3
+    advised = {"chat_options": yaml.safe_load(error.partition("input.chat_options: ")[2])}
+    assert texts_of(path, tiny_model, input=advised) == [plain] * 4
 
 
 def test_a_greedy_job_on_a_model_that_asks_for_sampling(tmp_path, model):

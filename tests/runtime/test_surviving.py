@@ -5,9 +5,11 @@ import signal
 import time
 
 import psutil
+import pyarrow as pa
 import pytest
 
 from support.jobs import (
+    ECHO,
     UNUSED_ID,
     assert_echoed,
     environment,
@@ -135,6 +137,16 @@ def test_a_read_that_hangs_is_noticed(tmp_path, monkeypatch, hanging):
     os.mkfifo(tmp_path / hanging)
     with pytest.raises(StoppedEarly, match=r"reading the (input or the model|output folder) hangs.*same command"):
         run(job)
+
+
+@pytest.mark.slow
+def test_a_chunk_of_rows_whose_template_loops_does_not_look_like_a_frozen_replica(tmp_path, out, watched, tiny_model):
+    template = "{% for _ in range(n) %}{% for _ in range(n) %}{% endfor %}{% endfor %}ba"
+    engine = {"model": tiny_model, "backend": ECHO, "stall_seconds": 8}
+    rows = pa.table({"n": [99_999] * 13 + [1]})
+    job = write_job(tmp_path, rows, input={"template": template}, engine=engine, max_error_rate=1)
+    assert "frozen" not in watched.run("run", job)
+    assert [line["error_code"] for line in read_rows(out.path)] == ["template_error"] * 13 + [None]
 
 
 def test_a_job_whose_first_thousand_rows_are_bad_is_refused(tmp_path, out, watched):

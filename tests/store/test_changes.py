@@ -15,7 +15,10 @@ from support import store
 from support.executors import Echo
 from support.jobs import finish, random_prompts, read_rows, start_tokenmill, tokenmill, wait_until, write_job
 from support.resumes import SENSITIVE, Sensitive, digested, run_here  # noqa: F401
+from tokenmill.cluster.gpus import Gpu
 from tokenmill.errors import InvalidJob
+from tokenmill.job.load import load_job
+from tokenmill.launch.slurm.submit import prepare_submission
 from tokenmill.report.status import read_status
 from tokenmill.store.attempt import begin_attempt
 from tokenmill.store.files import FileChanged, TrackedFile
@@ -23,6 +26,7 @@ from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import read_manifest
 from tokenmill.store.verify import verify_output
 from tokenmill.store.writer import PartWriter
+from tokenmill.tools.check.findings import check_job
 
 LARGE = 5 << 20
 
@@ -224,6 +228,25 @@ def test_a_changed_bound_runs_again_exactly_the_rows_that_it_affects(tmp_path, c
     assert run_here(job, *before, after) == []
     counts = [verify_output(each)[0].metrics.truncated_rows for each in (out, OutputFolder(tmp_path / "fresh"))]
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("too_long", ["error", "keep_end"])
+def test_a_larger_gpu_runs_again_the_rows_that_the_smaller_ones_cache_had_cut(tmp_path, too_long):
+    job = make_job(tmp_path, input={"too_long": too_long}, engine={"max_sequence_tokens": 512})
+    small, large = ((Gpu("0", "GPU-0", memory_gb=size),) for size in (24, 80))
+    run_here(job, gpus=small)
+    assert run_here(job, gpus=small) == []
+    assert 0 < len(run_here(job, gpus=large)) < 40
+    assert read_rows(tmp_path / "out") == fresh_rows(job)
+
+
+def test_a_job_from_old_gpus_can_be_submitted_again_and_only_the_run_judges_its_dtype(tmp_path):
+    job = make_job(tmp_path, slurm={"gpus_per_node": 1, "mpi": "pmix"})
+    run_here(job, "input.limit=5", gpus=(Gpu("0", "GPU-0", capability=(7, 5)),))
+    assert check_job(load_job(job))["output_problem"] is None
+    prepare_submission(load_job(job), dry_run=False)
+    with pytest.raises(InvalidJob, match="dtype was float16 and is now bfloat16"):
+        run_here(job, gpus=(Gpu("0", "GPU-0", capability=(9, 0)),))
 
 
 def test_a_larger_context_lengthens_answers_whose_budget_the_input_gives_unasked(tmp_path):

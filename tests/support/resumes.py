@@ -27,10 +27,10 @@ SENSITIVE = "support.resumes:Sensitive"
 class Sensitive(Echo):
     """Its answers depend on every byte of the weights, end by themselves now and then, and need room in the cache."""
 
-    def __init__(self, setup):
+    def __init__(self, setup, cache_tokens=None):
         seed = zlib.crc32((setup.model.folder / "model.safetensors").read_bytes(), setup.sampling.seed)
         super().__init__(setup.model_copy(update={"sampling": setup.sampling.model_copy(update={"seed": seed})}))
-        self._cache_tokens = setup.engine.kv_tokens or 10**6
+        self._cache_tokens = setup.engine.kv_tokens or cache_tokens or 10**6
         self.limits = self.limits.with_cache(self._cache_tokens)
 
     def _complete(self, requests):
@@ -62,13 +62,17 @@ def digested(monkeypatch):
     return names
 
 
-def run_here(job_file, *overrides, killed_after=None, **options):
-    """Returns the rows that it committed. If it is killed after so many, it leaves no record of its end."""
+def run_here(job_file, *overrides, killed_after=None, gpus=(), **options):
+    """Returns the rows that it committed. If it is killed after so many, it leaves no record of its end.
+
+    Its cache holds a token for each GiB of a GPU.
+    """
     job = load_job(job_file, overrides)
-    ready = preflight(job, RunOptions(**options), [RankHost("here")])
+    ready = preflight(job, RunOptions(**options), [RankHost("here", gpus)])
     dataset, setup, rows = ready.dataset, ready.resolved.setup, []
     with begin_attempt(job, ready.fingerprint, dataset.num_rows, 1, **options) as attempt:
-        executor, finisher = Sensitive(setup), Finisher(job, dataset.layout, setup.model)
+        executor = Sensitive(setup, sum(gpu.memory_gb for gpu in gpus))
+        finisher = Finisher(job, dataset.layout, setup.model)
         preparer = Preparer(job, dataset.layout, setup.model, executor.limits)
         writer = PartWriter(attempt.staging(0), finisher.schema, job.output)
         writer.note_limits(ready.resolved.blueprint.limits, executor.limits)

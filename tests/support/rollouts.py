@@ -20,6 +20,17 @@ async def once(row, llm) -> Turn:
     return {"ids": result.output_ids}
 
 
+class Lookalike(TypedDict):
+    output_ids: list
+    output_text: str
+
+
+async def like_a_plain_job(row, llm) -> Lookalike:
+    [first] = await llm.generate(row["input_ids"][:3])
+    [second] = await llm.generate(row["input_ids"])
+    return {"output_ids": [first.output_ids, second.output_ids], "output_text": "some"}
+
+
 async def four_turns(row, llm) -> Turn:
     """Each turn is the last one's prompt and answer, and as many new ids as the first had."""
     chat = []

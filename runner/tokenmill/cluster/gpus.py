@@ -20,6 +20,8 @@ class Gpu:
     """None where there is no driver to ask."""
     capability: tuple[int, int] = (9, 0)
     """Its compute capability. A GPU that cannot be asked, such as one that Slurm has yet to give, counts as recent."""
+    memory_gb: int = 0
+    """In GiB. 0 where it cannot be asked."""
 
     @property
     def identity(self) -> str:
@@ -52,7 +54,7 @@ def visible_gpus(device: str = "auto") -> tuple[Gpu, ...]:
     gpus = select_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), _installed_uuids())
     if device == "cuda" and not any(gpu.uuid for gpu in gpus):
         raise InvalidJob("engine.device is cuda, but no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    return tuple(map(_with_capability, gpus))
+    return tuple(map(_described, gpus))
 
 
 def count_real_gpus(device: str = "auto") -> int:
@@ -101,8 +103,10 @@ def _installed_uuids() -> list[str] | None:
     return uuids
 
 
-def _with_capability(gpu: Gpu) -> Gpu:
+def _described(gpu: Gpu) -> Gpu:
     if gpu.uuid:
+        if reading := read_gpu(gpu.uuid):
+            gpu = replace(gpu, memory_gb=round(reading.total_bytes / 2**30))
         with contextlib.suppress(pynvml.NVMLError):  # a MIG slice has none of its own
             major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
             return replace(gpu, capability=(major, minor))

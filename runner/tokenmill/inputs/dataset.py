@@ -245,7 +245,7 @@ def _refuse_lists_as_text(head: Dataset) -> None:
 def _refuse_absent_members(dataset: Dataset, job: Job) -> None:
     """No schema says what is within JSON, so a misspelt path would be null in every row. As a rule, row 0 has it."""
     layout = dataset.layout
-    named = {job.input.column, *job.input.chat_columns.values(), *job.sampling.columns.values()}
+    named = {job.input.column, job.input.answer, *job.input.chat_columns.values(), *job.sampling.columns.values()}
     named.update(job.output.columns or ())
     unseen = {path for path in layout.input_names if path in named and path not in layout.sources.names}
     unseen = {path for path in unseen if holds_json(layout.schema.field(path))}

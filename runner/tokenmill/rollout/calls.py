@@ -36,6 +36,8 @@ class RowCalls:
     num_unanswered: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    is_truncated: bool = False
+    """Whether `input.too_long` cut the prompt of any."""
     metrics: list[tuple[Any, ...]] = field(default_factory=list)
     """Of each of the executor's lines: its number of tokens, then `_METRICS`."""
     # What tells how much of the KV cache the row needs between its turns.
@@ -113,6 +115,8 @@ class Calls:
             row.metrics.append(tuple(metrics))
             if row.shared_tokens is None:
                 row.shared_tokens = metrics[1 + _METRICS.index("num_reused_tokens")] or 0
+        for number in finished.truncated_rows:
+            self._rows[self._in_engine[number].row].is_truncated = True
         by_call: dict[int, list[dict[str, Any]]] = {}
         for line in _as_dicts(finished.results):
             by_call.setdefault(line.pop("row"), []).append(line)

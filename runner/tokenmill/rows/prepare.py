@@ -1,5 +1,6 @@
 """Turns a chunk of input rows into requests. A bad row becomes an error here, and never reaches an engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -71,9 +72,10 @@ class Preparer:
         self._bos_id = load_tokenizer(model).bos_id if layout.is_text else None
         self._error_schema = completion_schema(job.engine_sampling)
 
-    def prepare(self, chunk: pa.Table | pa.RecordBatch) -> Prepared:
+    def prepare(self, chunk: pa.Table | pa.RecordBatch, on_row: Callable[[], None] = lambda: None) -> Prepared:
+        """`on_row` is called before each row that may meet a template, and so take up to a second."""
         chunk = pa.table(chunk)
-        (prompts, options), limits = self._read(chunk), self._limits
+        (prompts, options), limits = self._read(chunk, on_row), self._limits
         ids, lengths, bad_prompts = prompts.ids, prompts.ids.lengths, self._bad_ids(prompts.ids) | prompts.problems
         answers = self._answers.read(chunk, prompts, bad_prompts) if self._answers else None
         given = answers.longest if answers else np.zeros(len(chunk), np.int64)  # the room that given answers take
@@ -128,12 +130,12 @@ class Preparer:
         prompts = PromptReader(self._job, layout, self._model, self._limits.max_prompt_tokens, self._now)
         return prompts, OptionReader(settle_sampling(self._job.sampling, self._model), layout)
 
-    def _read(self, chunk: pa.Table) -> tuple[Prompts, RowOptions]:
+    def _read(self, chunk: pa.Table, on_row: Callable[[], None]) -> tuple[Prompts, RowOptions]:
         readers, problems = self._readers, Problems()
         if self._batch:
             chunk, layout, problems = self._batch.read(chunk)
             readers = self._readers_for(layout)
-        prompts = readers[0].read(chunk)
+        prompts = readers[0].read(chunk, on_row)
         prompts.problems.update(problems)
         return prompts, readers[1].read(chunk)
 

@@ -1,5 +1,6 @@
 """Turns each row's prompt, of whatever kind, into token ids or a reason why it has none."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -54,8 +55,8 @@ class PromptReader:
         self._now = now
         self._fixed = {name: value for name, value in job.input.chat_options.items() if name not in layout.chat_columns}
 
-    def read(self, chunk: pa.Table) -> Prompts:
-        return self._read_objects(chunk) if self._layout.is_text else self._read_ids(chunk)
+    def read(self, chunk: pa.Table, on_row: Callable[[], None]) -> Prompts:
+        return self._read_objects(chunk, on_row) if self._layout.is_text else self._read_ids(chunk)
 
     def _read_ids(self, chunk: pa.Table) -> Prompts:
         lists, unparsed = _id_lists(chunk, self._layout.prompt_column)
@@ -72,7 +73,7 @@ class PromptReader:
             problems |= dict.fromkeys(np.flatnonzero(flags).tolist(), problem)
         return Prompts(ids, problems | unparsed, set())
 
-    def _read_objects(self, chunk: pa.Table) -> Prompts:
+    def _read_objects(self, chunk: pa.Table, on_row: Callable[[], None]) -> Prompts:
         rows: list[list[int]] = [[] for _ in range(len(chunk))]
         problems: Problems = {}
         partial: set[int] = set()
@@ -81,6 +82,7 @@ class PromptReader:
         columns = {variable: cell_values(chunk, name) for variable, name in self._layout.prompt_columns.items()}
         options = {option: cell_values(chunk, name) for option, name in self._layout.chat_columns.items()}
         for index in range(len(chunk)):
+            on_row()
             try:
                 prompt = self._prompt({variable: values[index] for variable, values in columns.items()})
                 if self._layout.kind == "json" and isinstance(prompt, list) and not isinstance(prompt[0], dict):
@@ -141,10 +143,15 @@ class PromptReader:
         """A null leaves an option to the template."""
         template, options = self._tokenizer and self._tokenizer.chat_template, {}
         for name, cell in cells.items():
-            if template and name in template.variables and (value := chat_option(name, cell)) is not None:
-                if template.would_misread(value):
-                    raise BadRow(ErrorCode.BAD_OPTION, f"{name} should be true or false, not {value}")
+            if not template or (value := chat_option(name, cell)) is None:
+                continue
+            if template.would_misread(value):
+                raise BadRow(ErrorCode.BAD_OPTION, f"{name} should be true or false, not {value}")
+            if name in template.variables:
                 options[name] = value
+            elif value:
+                way_out = f"To run without, set input.chat_options: {{{name}: null}}"
+                raise BadRow(ErrorCode.BAD_OPTION, f"the model's chat template has no place for {name}. {way_out}")
         return options
 
     def _checked_text(self, text: str) -> str:

@@ -28,19 +28,16 @@ def job_warnings(job: Job, dataset: Dataset, setup: Setup) -> Iterator[str]:
             f"Decoding is greedy, but the model's generation_config.json asks for sampling: {json.dumps(asked)}. "
             "Set sampling.from_model: true to take that, or sampling.temperature: 0 to stay greedy."
         )
-    if layout.kind in ("openai", "rollout") or not layout.is_text:
+    if not generates or layout.kind in ("openai", "rollout") or not layout.is_text:
         return
-    if not (template := (tokenizer := load_tokenizer(model)).chat_template):
+    if not (tokenizer := load_tokenizer(model)).chat_template:
         return
     head = pa.table(next(dataset.batches()).slice(0, _ROWS_LOOKED_AT))
-    if generates and (texts := _plain_texts(job, layout, head)) and not _is_rendered("".join(texts), tokenizer):
+    if (texts := _plain_texts(job, layout, head)) and not _is_rendered("".join(texts), tokenizer):
         yield (
             "The prompts are plain text, so the model's chat template is not applied, and it will continue them "
             f"rather than answer. For a chat, {_as_chat(job, layout)}."
         )
-    tools = layout.chat_columns.get("tools")
-    if tools and "tools" not in template.variables and (tools in layout.sources.names or any(cell_values(head, tools))):
-        yield f"The model's chat template has no place for tools, so the model will not see the column {tools}."
 
 
 def _plain_texts(job: Job, layout: Layout, head: pa.Table) -> list[str]:

@@ -99,6 +99,11 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Busy:
+    """A sign of life from a replica that is still preparing a chunk."""
+
+
+@dataclass(frozen=True)
 class Notice:
     """A warning for the user, whom only rank 0 talks to."""
 
@@ -138,4 +143,4 @@ class Exit:
 
 
 ToReplica = Assignment | Chunk | NoMoreRows | Stop
-ToCoordinator = Report | Notice | Stopped | Interrupted | Ping
+ToCoordinator = Report | Busy | Notice | Stopped | Interrupted | Ping

@@ -23,6 +23,7 @@ from tokenmill.rows.warnings import job_warnings
 from tokenmill.runtime.openai_batch import fit_to_batch
 from tokenmill.runtime.options import RunOptions
 from tokenmill.runtime.resolve import Resolved, resolve
+from tokenmill.store.bounds import Bounds
 from tokenmill.store.changes import in_recorded_order
 from tokenmill.store.fingerprint import Fingerprint, job_fingerprint
 from tokenmill.store.folder import OutputFolder
@@ -69,7 +70,10 @@ def open_input(job: Job, *, overwrite: bool = False) -> Dataset:
 def fingerprint_of(job: Job, resolved: Resolved, dataset: Dataset, rollout: Rollout | None) -> Fingerprint:
     layout, code = dataset.layout, resolved.source.digests() if resolved.source else None
     schema = rollout_schema(rollout.record_schema, layout) if rollout else result_schema(job, layout)
-    return job_fingerprint(job, resolved.setup, resolved.dtype, resolved.blueprint.limits, dataset, schema, code)
+    limits = resolved.blueprint.limits
+    memory_gb = min((gpu.memory_gb for place in resolved.places for gpu in place.gpus), default=0)
+    bounds = Bounds.of(job.model_dump(mode="json"), limits.max_prompt_tokens, limits.max_sequence_tokens, memory_gb)
+    return job_fingerprint(job, resolved.setup, resolved.dtype, bounds, dataset, schema, code)
 
 
 def _refuse_bad_beginning(job: Job, dataset: Dataset, preparer: Preparer) -> None:

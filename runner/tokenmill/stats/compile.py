@@ -49,7 +49,7 @@ def compile_stats(out: OutputFolder, manifest: Manifest, scan: PartScan) -> Stat
         "samples": counts.samples,
         "truncated_rows": metrics.truncated_rows,
         "dropped_rows": counts.finish_reasons.get("dropped", 0),
-        "identical_answers": None if is_scoring else count_repeats(sorted(scan.sound)),
+        "identical_answers": None if is_scoring or manifest.job.get("rollout") else count_repeats(sorted(scan.sound)),
         "reused_tokens": metrics.reused_tokens,
         "output_tokens_per_second": _rate((each["output_tokens"], seconds) for each, seconds in timed),
         "prompt_tokens_per_second": _rate((each["prompt_tokens"], seconds) for each, seconds in timed),

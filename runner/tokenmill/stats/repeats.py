@@ -25,7 +25,7 @@ def count_repeats(parts: Iterable[Path]) -> Repeats | None:
 def _answers(parts: Iterable[Path]) -> Iterator[bytes]:
     for path in parts:
         with suppress(DamagedPart, OSError), open_part(path) as part:  # a figure is not worth failing a job for
-            for table in part.tables(["output_ids", "num_output_tokens"]) if "output_ids" in part.schema.names else ():
+            for table in part.tables(["output_ids", "num_output_tokens"]):
                 for lines in table.drop_null().to_batches():
                     ids, ends = lines["output_ids"].values.to_numpy(), lines["output_ids"].offsets.to_pylist()[1:]
                     for end, length in zip(ends, lines["num_output_tokens"].to_pylist(), strict=True):

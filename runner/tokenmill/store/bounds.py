@@ -37,9 +37,13 @@ class Bounds(BaseModel):
     """These two are 0 without a rollout."""
     cache: dict[str, Any]
     """The engine's settings that decide what it can hold once it is loaded, unless they are at their defaults."""
+    gpu_memory_gb: int = 0
+    """Of the smallest GPU, which decides that too. 0 where it is not known."""
 
     @classmethod
-    def of(cls, job: Mapping[str, Any], max_prompt_tokens: int, context_tokens: int) -> "Bounds":
+    def of(
+        cls, job: Mapping[str, Any], max_prompt_tokens: int, context_tokens: int, gpu_memory_gb: int = 0
+    ) -> "Bounds":
         """From a job as JSON."""
         return cls(
             max_tokens=job["sampling"]["max_tokens"],
@@ -56,6 +60,7 @@ class Bounds(BaseModel):
                 if Engine.effect_of(name) is Effect.CACHE
                 and (value := job["engine"].get(name, field.default)) != field.default
             },
+            gpu_memory_gb=gpu_memory_gb,
         )
 
     def by_name(self) -> dict[str, Any]:
@@ -68,6 +73,7 @@ class Bounds(BaseModel):
             "sampling.timeout_seconds": self.timeout_seconds,
             "rollout_max_calls": self.rollout_max_calls,
             "rollout_timeout_seconds": self.rollout_timeout_seconds,
+            "the GPU's memory in GiB": self.gpu_memory_gb,
             **{f"engine.{name}": value for name, value in self.cache.items()},
         }
 
@@ -97,6 +103,8 @@ class BoundsChange:
             old = old.model_copy(update={"context_tokens": new.context_tokens})
         if not old.max_prompt_tokens and old.context_tokens == new.context_tokens:
             old = old.model_copy(update={"max_prompt_tokens": new.max_prompt_tokens})
+        if not (old.gpu_memory_gb and new.gpu_memory_gb):
+            old = old.model_copy(update={"gpu_memory_gb": new.gpu_memory_gb})
         self._old, self._new, self._sampling, self._row_options = old, new, job.sampling, set(row_options)
         self._is_rollout = job.rollout is not None
         self._budget = math.inf if "max_tokens" in row_options else new.max_tokens
@@ -128,8 +136,9 @@ class BoundsChange:
     def affected_rows(self, part: Part) -> Rows:
         """Those that a fresh run might answer otherwise."""
         old, new, loaded = self._old, self._new, part.footer.cuts.loaded
+        has_other_cache = (old.cache, old.gpu_memory_gb) != (new.cache, new.gpu_memory_gb)
         is_resized = (old.max_prompt_tokens, old.context_tokens) != (new.max_prompt_tokens, new.context_tokens)
-        is_resized |= loaded is not None and old.cache != new.cache
+        is_resized |= loaded is not None and has_other_cache
         context = loaded.max_sequence_tokens if loaded else old.context_tokens
         room = min(context, loaded.cache_tokens) if loaded else context
         is_longer = new.max_tokens > old.max_tokens
@@ -138,8 +147,8 @@ class BoundsChange:
         lines = _Lines.of(part)
         may_pass_now = {
             ErrorCode.PROMPT_TOO_LONG: is_refitted,
-            ErrorCode.KV_CACHE_TOO_SMALL: is_resized or old.cache != new.cache,
-            ErrorCode.REJECTED: is_resized or old.cache != new.cache,
+            ErrorCode.KV_CACHE_TOO_SMALL: is_resized or has_other_cache,
+            ErrorCode.REJECTED: is_resized or has_other_cache,
             ErrorCode.BAD_OPTION: is_longer and "min_tokens" in self._row_options,
             ErrorCode.ROW_TOO_LARGE: new.max_row_mb > old.max_row_mb,
             ErrorCode.TEMPLATE_ERROR: new.max_row_mb > old.max_row_mb,
@@ -148,12 +157,12 @@ class BoundsChange:
             ErrorCode.ROLLOUT_TIMEOUT: new.rollout_timeout_seconds > old.rollout_timeout_seconds,
         }
         affected = _is_in(lines.error_code, *(str(code) for code, may_pass in may_pass_now.items() if may_pass))
-        if self._is_rollout:  # whose counts of tokens are sums over its calls
-            return np.unique(lines.row[affected])
 
         # A truncated prompt leaves room for its answer, up to half of the context.
         if is_refitted or (is_longer and old.max_tokens < room // 2):
             affected |= np.isin(lines.row, self.truncated_rows(part))
+        if self._is_rollout:  # whose counts of tokens are sums over its calls
+            return np.unique(lines.row[affected])
 
         length = lines.prompt + lines.answer
         was_stopped_short = (is_longer & (lines.answer == old.max_tokens)) | (length >= context)

@@ -36,13 +36,17 @@ def check_output_path(job: Job) -> None:
     _refuse_foreign_files(out)
 
 
-def check_output(job: Job, fingerprint: Fingerprint, num_rows: int, *, overwrite: bool = False) -> None:
+def check_output(
+    job: Job, fingerprint: Fingerprint, num_rows: int, *, overwrite: bool = False, sees_gpus: bool = True
+) -> None:
     """Raise `InvalidJob` unless the job can write to its output folder without harm. Changes nothing."""
     out = OutputFolder(job.output.path)
     manifest = None if overwrite else _manifest_of_results(out)
     check_output_path(job)
     if manifest is None:
         return
+    if not sees_gpus and job.engine.dtype == "auto" and manifest.settings.get("engine.dtype") == "float16":
+        del manifest.settings["engine.dtype"]  # they may be too old for bfloat16, which only the run can tell
     changes = changed_settings(manifest, fingerprint)
     changes += fingerprint.bounds_since(manifest.bounds, job).refusals(out.parts())
     changes = changes or _changed_files(out, manifest, fingerprint, num_rows)  # which may have to read them

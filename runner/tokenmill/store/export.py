@@ -76,8 +76,10 @@ def _writers(style: str | None, pad_id: int) -> dict[str, Callable[[Results, Bin
 
 
 def _whole_chats(table: pa.Table) -> pa.Table:
-    if "messages" not in table.column_names or not (has_transcripts(table.schema) or record_columns(table.schema)):
-        raise InvalidJob("these results have no messages that end with the answer: run with output.messages: true")
+    returned = record_columns(table.schema)
+    if not (has_transcripts(table.schema) or "messages" in returned):  # any other `messages` are the input's
+        advice = "give the rollout's record a field `messages`" if returned else "run with output.messages: true"
+        raise InvalidJob(f"these results have no messages that end with the answer: {advice}")
     is_whole = pc.and_(pc.equal(table["finish_reason"], "stop"), table["messages"].is_valid())
     return table.select([name for name in TRANSCRIPT_COLUMNS if name in table.column_names]).filter(is_whole)
 

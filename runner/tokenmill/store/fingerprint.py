@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from tokenmill.checkpoint import adapter
 from tokenmill.checkpoint.generation import model_sampling
-from tokenmill.executors.protocol import Limits, Setup
+from tokenmill.executors.protocol import Setup
 from tokenmill.inputs.columns import describe_type
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.inputs.layout import Layout
@@ -58,7 +58,7 @@ def job_fingerprint(
     job: Job,
     setup: Setup,
     dtype: str,
-    limits: Limits,
+    bounds: Bounds,
     dataset: Dataset,
     schema: pa.Schema,
     code: Mapping[str, str] | None = None,
@@ -82,7 +82,7 @@ def job_fingerprint(
         del settings["sampling.columns"]  # they are those that its lines have, and further lines may have others
     return Fingerprint(
         settings=settings,
-        bounds=Bounds.of(job.model_dump(mode="json"), limits.max_prompt_tokens, limits.max_sequence_tokens),
+        bounds=bounds,
         input_files=[
             TrackedFile(file.name, file.path, stamp, file.open, file.stamp, rows)
             for file, stamp, rows in zip(dataset.files, dataset.stamps, dataset.rows_of_files(), strict=True)
@@ -132,6 +132,7 @@ def _column_roles(layout: Layout) -> dict[str, str]:
         return ", ".join(f"{option}={name}" for option, name in sorted(columns.items()))
 
     texts = [*layout.prompt_columns.values(), *layout.chat_columns.values()] if layout.is_text else []
+    texts += [layout.answer_column] if layout.answer_column else []
     return {
         "input prompt": ", ".join(layout.prompt_columns),
         "input prompt types": typed(texts),

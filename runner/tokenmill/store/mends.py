@@ -25,6 +25,8 @@ _FILTERS_OF_TEXT = {"default", "d", "trim", "upper", "lower", "title", "capitali
 
 def mends(job: Job, model: ModelFiles, dataset: Dataset, schema: pa.Schema) -> dict[str, str]:
     """Those that may affect this job."""
+    if job.rollout:  # 0.1.0 had none
+        return {}
     layout, has_text = dataset.layout, "output_text" in schema.names or job.sampling.uses("stop")
     affects = {
         "values": dataset.has_mended_cells or any(holds_json(field) or field.metadata for field in layout.sources),

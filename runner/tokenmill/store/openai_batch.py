@@ -9,13 +9,15 @@ from tokenmill.checkpoint.tokenizer import Tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.store.folder import OutputFolder
 from tokenmill.store.manifest import Manifest, read_manifest
-from tokenmill.store.results import Result, Results
+from tokenmill.store.results import Result, Results, record_columns
 
 _LEAST_LOGPROB = -9999.0  # as OpenAI writes it, since JSON has no infinity
 
 
 def batch_lines(results: Results) -> Iterator[dict[str, Any]]:
     """A row is known by its `custom_id`, or by its number where the input had none."""
+    if record_columns(results.schema):
+        raise InvalidJob("a batch's output file holds answers, and these are a rollout's records. Export without --as")
     if "output_text" not in results.schema.names:
         raise InvalidJob("a batch's output file holds text, and these results have no output_text; see output.text")
     manifest, tokenizer = read_manifest(OutputFolder(results.path)), None

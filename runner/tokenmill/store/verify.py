@@ -31,8 +31,8 @@ def verify_output(out: OutputFolder) -> tuple[PartScan, list[str]]:
 
 def _samples_per_row(manifest: Manifest) -> int | None:
     """None where it varies by row."""
-    sampling = manifest.job["sampling"]
-    if manifest.job.get("rollout") or not {"n", "beam_width"}.isdisjoint(sampling["columns"]):
+    job, sampling = manifest.job, manifest.job["sampling"]
+    if job.get("rollout") or job["input"].get("answer") or not {"n", "beam_width"}.isdisjoint(sampling["columns"]):
         return None
     return int(sampling["n"] or sampling["beam_width"])
 

@@ -52,7 +52,7 @@ def prepare_submission(job: Job, *, dry_run: bool, overwrite: bool = False, retr
     if not dry_run and is_ready:
         job = _with_input_from_the_cache(job)
         checked = preflight(job, RunOptions(overwrite=overwrite), resolved.hosts)
-        check_output(job, checked.fingerprint, checked.dataset.num_rows, overwrite=overwrite)
+        check_output(job, checked.fingerprint, checked.dataset.num_rows, overwrite=overwrite, sees_gpus=False)
         for warning in checked.warnings:
             log.warning("%s", warning)
     else:

@@ -1,7 +1,7 @@
 """What a replica does with its rows between receiving and writing them."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Protocol
 
@@ -46,8 +46,15 @@ class Pipeline(Protocol):
 class PromptPipeline:
     """Each row is one request."""
 
-    def __init__(self, job: RowSettings, layout: Layout, assignment: Assignment, engine: RestartingEngine) -> None:
-        self._engine, self._limits = engine, assignment.blueprint.limits
+    def __init__(
+        self,
+        job: RowSettings,
+        layout: Layout,
+        assignment: Assignment,
+        engine: RestartingEngine,
+        keep_alive: Callable[[], None],
+    ) -> None:
+        self._engine, self._limits, self._keep_alive = engine, assignment.blueprint.limits, keep_alive
         self._make_preparer = partial(Preparer, job, layout, assignment.setup.model, now=assignment.began_at)
         self._preparer = self._make_preparer(self._limits)
         self._finisher = Finisher(job, layout, assignment.setup.model)
@@ -69,7 +76,7 @@ class PromptPipeline:
         return self._engine.waiting_sequences(sequences_per_row) + num_rows * sequences_per_row
 
     def add(self, chunk: pa.Table) -> Prepared:
-        self._prepared.append(self._preparer.prepare(chunk))
+        self._prepared.append(self._preparer.prepare(chunk, self._keep_alive))
         return self._prepared[-1]
 
     def feed(self) -> list[int]:
@@ -100,7 +107,7 @@ class PromptPipeline:
         if _bounds_on_a_request(self._limits) == _bounds_on_a_request(before):
             return []
         self._preparer = self._make_preparer(self._limits)
-        self._prepared = [self._preparer.prepare(prepared.chunk) for prepared in self._prepared]
+        self._prepared = [self._preparer.prepare(prepared.chunk, self._keep_alive) for prepared in self._prepared]
         let_go = self._engine.forget_all()
         self._finisher.forget(let_go)
         return let_go

@@ -15,6 +15,7 @@ from tokenmill.runtime.dispatch import Demand
 from tokenmill.runtime.messages import (
     Assignment,
     Budget,
+    Busy,
     Chunk,
     NoMoreRows,
     Notice,
@@ -42,8 +43,16 @@ ASK_AGAIN_SECONDS = 0.2
 def serve(inbox: Inbox[ToReplica], send: Callable[[ToCoordinator], None]) -> None:
     """A rank's replica thread. A rank that runs no replica gets no assignment, and only waits to be stopped."""
 
+    busy_at = 0.0
+
     def warn(text: str) -> None:
         send(Notice(text))
+
+    def keep_alive() -> None:
+        nonlocal busy_at
+        if time.monotonic() - busy_at >= _REPORT_SECONDS:
+            busy_at = time.monotonic()
+            send(Busy())
 
     failure = None
     with ExitStack() as engine_stack:  # the engine closes last, while the coordinator is already writing the statistics
@@ -57,9 +66,9 @@ def serve(inbox: Inbox[ToReplica], send: Callable[[ToCoordinator], None]) -> Non
                     engine = RestartingEngine(assignment, recorder, inbox.wake, warn)
                     engine_stack.callback(engine.close, timeouts.ENGINE_CLOSE)
                     pipeline: Pipeline = (
-                        RolloutPipeline(assignment, engine, inbox.wake, warn)
+                        RolloutPipeline(assignment, engine, keep_alive, inbox.wake, warn)
                         if assignment.rollout
-                        else PromptPipeline(assignment.job, assignment.layout, assignment, engine)
+                        else PromptPipeline(assignment.job, assignment.layout, assignment, engine, keep_alive)
                     )
                     engine_stack.callback(pipeline.close)
                     writer = PartWriter(assignment.staging, pipeline.schema, assignment.job.output, files)

@@ -36,13 +36,20 @@ class RolloutPipeline:
     """A worker that is lost is replaced, and its rows start again. One that keeps ending its worker is an error row."""
 
     def __init__(
-        self, assignment: Assignment, engine: RestartingEngine, wake: Callable[[], None], warn: Callable[[str], None]
+        self,
+        assignment: Assignment,
+        engine: RestartingEngine,
+        keep_alive: Callable[[], None],
+        wake: Callable[[], None],
+        warn: Callable[[str], None],
     ) -> None:
         assert assignment.rollout
         self._rollout, self._layout, self._job = assignment.rollout, assignment.layout, assignment.job
         self._engine, self._wake, self._warn = engine, wake, warn
         self.schema = rollout_schema(self._rollout.record_schema, self._layout)
-        self._prompts = PromptPipeline(self._rollout.call_job, self._rollout.call_layout, assignment, engine)
+        self._prompts = PromptPipeline(
+            self._rollout.call_job, self._rollout.call_layout, assignment, engine, keep_alive
+        )
         self._calls = Calls(self._rollout)
         self._inputs, self._bisector = PendingRows(), CrashBisector()
         self._ended: dict[int, EndedRow] = {}
@@ -109,7 +116,8 @@ class RolloutPipeline:
             inputs, calls = self._inputs.take(rows[start:stop]), list(map(self._calls.pop, rows[start:stop]))
             self._inputs.drop(rows[start:stop])
             lines = result_lines(done[start:stop], calls, [inputs[name] for name in self._layout.carried], self.schema)
-            yield Finished(lines, completions_of(calls), truncated_rows=[])
+            truncated_rows = [row for row, each in zip(rows[start:stop], calls, strict=True) if each.is_truncated]
+            yield Finished(lines, completions_of(calls), truncated_rows)
 
     def close(self) -> None:
         self._worker.close()

@@ -26,6 +26,7 @@ from tokenmill.runtime.openai_batch import fit_to_batch
 from tokenmill.runtime.preflight import fingerprint_of, open_input
 from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.changes import check_output, check_output_path
+from tokenmill.store.fingerprint import Fingerprint
 from tokenmill.tools.check.rows import RowCounts, SpecialIds, count_rows
 from tokenmill.tools.check.schema import (
     Findings,
@@ -88,7 +89,7 @@ def check_job(
         "placement": _placement(resolved, on_cluster),
         "warnings": list(job_warnings(job, dataset, setup)),
         "fit": _fit(resolved, gpu_gb, _ROLLOUT_PROMPT_TOKENS) if rollout else None,
-        "output_problem": _output_problem(job, resolved, dataset, rollout),
+        "output_problem": _output_problem(job, fingerprint_of(job, resolved, dataset, rollout), dataset, on_cluster),
     }
     if rollout:
         return RolloutFindings(**findings, rollout=_describe_rollout(rollout, dataset))
@@ -209,10 +210,10 @@ def _time(rate: Rate, max_output_tokens: int, num_rows: int, placement: Placemen
     }
 
 
-def _output_problem(job: Job, resolved: Resolved, dataset: Dataset, rollout: Rollout | None) -> str | None:
+def _output_problem(job: Job, fingerprint: Fingerprint, dataset: Dataset, on_cluster: bool) -> str | None:
     """Why the job cannot resume the results that are there."""
     try:
-        check_output(job, fingerprint_of(job, resolved, dataset, rollout), dataset.num_rows)
+        check_output(job, fingerprint, dataset.num_rows, sees_gpus=not on_cluster)
     except InvalidJob as error:
         return str(error)
     return None
