@@ -43,7 +43,7 @@ class BuiltinExecutor:
         self._scheduler = Scheduler(self._slots, policy)
         self._tracker = RequestTracker(setup, self._scheduler, self.limits.vocab_size)
         self._speculator, self._head_drafter = None, None
-        if draft_source(engine) != "none":
+        if self.is_leader and draft_source(engine) != "none":
             self._head_drafter = HeadDrafter(self._slots, loaded.worker.draft_depth) if loaded.worker.heads else None
             drafter = self._head_drafter or NgramDrafter(self._slots, self.limits.vocab_size)
             payoff = Payoff(loaded.step_cost) if engine.speculation == "auto" else None

@@ -4,7 +4,7 @@ One hash table maps n-grams to the token that last followed them. A new entry si
 needs no upkeep, and all sequences are looked up at once.
 """
 
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -40,10 +40,10 @@ class NgramDrafter:
         self._token_multipliers = multipliers[:, 1:] * [np.arange(_CONTEXT, 0, -1) <= length for length, _ in _NGRAMS]
         self._row_multipliers = multipliers[:, :1] * [[is_own] for _, is_own in _NGRAMS]
         self._acceptance = Acceptance(3 ** len(_NGRAMS))
-        self._rows_read: WeakSet[Row] = WeakSet()
+        self._keys_of_rows: WeakKeyDictionary[Row, int] = WeakKeyDictionary()
         # By slot.
         self._tickets, self._num_read = np.zeros_like(slots.ticket), np.zeros_like(slots.num_generated)
-        self._row_numbers = np.zeros(len(slots.ticket), np.uint64)
+        self._row_keys = np.zeros(len(slots.ticket), np.uint64)
         self._prompt_ends = np.zeros((len(slots.ticket), _CONTEXT), np.int32)
 
     def propose(self, slots: Indices, least_chance: float) -> Drafts:
@@ -66,12 +66,14 @@ class NgramDrafter:
     def _read_prompts(self, slots: Indices) -> None:
         self._tickets[slots], self._num_read[slots] = self._slots.ticket[slots], 0
         for slot in slots.tolist():
-            row = self._slots.sequences[slot].row
+            row, ticket = self._slots.sequences[slot].row, int(self._tickets[slot])
             prompt = row.request.input_ids[-_PROMPT_TOKENS:]
             padded = np.concatenate([np.zeros(_CONTEXT, np.int32), prompt])
-            self._row_numbers[slot], self._prompt_ends[slot] = row.request.row + 1, padded[-_CONTEXT:]
-            if row not in self._rows_read:
-                self._rows_read.add(row)
+            self._row_keys[slot], self._prompt_ends[slot] = (
+                self._keys_of_rows.setdefault(row, ticket),
+                padded[-_CONTEXT:],
+            )
+            if self._keys_of_rows[row] == ticket:  # the first of the row's sequences to be read
                 contexts = sliding_window_view(padded[:-1].astype(np.uint64), len(prompt))
                 self._store(*self._locate(contexts, np.array([slot])), prompt)
 
@@ -97,7 +99,7 @@ class NgramDrafter:
 
     def _locate(self, contexts: NDArray[np.uint64], slots: Indices) -> tuple[Indices, Entries]:
         """[n-gram, context]: its index in the table, and the bits that tell it from others with that index."""
-        hashes = self._token_multipliers @ contexts + self._row_multipliers * self._row_numbers[slots]
+        hashes = self._token_multipliers @ contexts + self._row_multipliers * self._row_keys[slots]
         checks = (hashes >> self._index_shift - np.uint64(32)).astype(np.uint32) & ~self._token_mask
         return (hashes >> self._index_shift).view(np.intp), checks
 

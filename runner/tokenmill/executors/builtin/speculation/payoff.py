@@ -1,6 +1,5 @@
 """Whether drafts would make a job faster, and how likely each must be."""
 
-import statistics
 from collections import deque
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from tokenmill.executors.builtin.scheduling.step import Step
 
 LEAST_CHANCES = np.linspace(0.1, 0.9, 9)  # to choose from
 _LEAST_GAIN = 1.1
+_TOKEN_BYTES = 3e6  # a guess at a token's activations and logits, which count in a small model
 _HOST_SECONDS, _HOST_SECONDS_PER_SEQUENCE = 1.5e-3, 5e-6  # that drafting is taken to add to a step, until it is timed
 _TIMED_STEPS, _TIMINGS_LAST_STEPS = 5, 512
 
@@ -26,14 +26,15 @@ class StepCost:
     weight_bytes: int
 
     def of_products(self, num_tokens: NDArray[np.float64] | float) -> NDArray[np.float64]:
-        return np.asarray(np.hypot(1.5 * self.free_tokens, num_tokens))  # fits an H100's timings within a tenth
+        return np.asarray(np.hypot(1.5 * self.free_tokens, num_tokens))  # fits an H100 for Llama 8B
 
     def of_cache(self, step: Step) -> float:
         """What the sequences that decode read of it, which their drafts do not add to."""
         layout, own = self.layout, step.decode_tiles
         positions = (own[:, 4] - own[:, 3]).sum() + step.shared_tiles[:, 4].sum()
         pages = positions / PAGE_TOKENS + layout.window_pages(own[:, 4] // PAGE_TOKENS).sum()
-        return float(pages + layout.state_pages * len(own)) * layout.page_bytes * self.free_tokens / self.weight_bytes
+        cache_bytes = float(pages + layout.state_pages * len(own)) * layout.page_bytes
+        return cache_bytes / (self.weight_bytes / self.free_tokens + _TOKEN_BYTES)
 
 
 class Payoff:
@@ -77,6 +78,6 @@ class Payoff:
         return float(LEAST_CHANCES[gains.argmax()]) if gains.max() > _LEAST_GAIN else None
 
     def _pace(self, is_drafting: bool) -> float | None:
-        """A median, as some steps wait for a graph's capture or for the caller."""
+        """The lower quartile, as many steps may wait for a graph's capture or for the caller."""
         paces = [pace for number, pace in self._timings[is_drafting] if number > self._num_steps - _TIMINGS_LAST_STEPS]
-        return statistics.median(paces) if len(paces) >= _TIMED_STEPS else None
+        return sorted(paces)[len(paces) // 4] if len(paces) >= _TIMED_STEPS else None
