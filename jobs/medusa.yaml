@@ -1,5 +1,5 @@
-# Medusa on the builtin backend, from .npy to .npy and CSV:
-#   python benchmarks/train_medusa_heads.py jobs/inputs/problems.jsonl out/medusa-heads --field problem
+# Medusa on the builtin backend, from .npy to .npy and CSV. Train heads first, on a thousand questions or so:
+#   python benchmarks/train_medusa_heads.py questions.jsonl out/medusa-heads --field question
 #   tokenmill run jobs/medusa.yaml
 #   tokenmill export out/medusa out/answers.npy
 #   tokenmill export out/medusa out/answers.csv

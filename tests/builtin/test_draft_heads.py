@@ -17,6 +17,7 @@ from support.speculation import assert_same_results, drafting_from
 from tokenmill.errors import InvalidJob
 from tokenmill.executors import builtin
 from tokenmill.executors.builtin.speculation.heads import HeadDrafter
+from tokenmill.executors.builtin.speculation.payoff import Payoff
 
 WIDTH = 64
 SAMPLING = {"max_tokens": 14, "ignore_eos": True, "logprobs": True, "n": 2, "temperature": 1e-4}
@@ -95,6 +96,15 @@ def test_medusa(model, tmp_path, has_products, size, device):
         "medusa_choices": [[0], [1], [0, 0], [1, 0], [1, 0, 0]],
     }
     assert_guesses_match(model, logits_of, size, device=device, **settings)
+
+
+def test_auto_tries_medusa_heads_and_gives_up_on_bad_ones(model, tmp_path):
+    save_medusa_heads(tmp_path)
+    sampling = SAMPLING | {"max_tokens": 100, "n": 1}
+    with mock.patch.object(Payoff, "_pace", return_value=1.0):  # in place of the clock
+        lines, counters = complete(model, PROMPTS[:1], sampling, medusa_heads=str(tmp_path))
+    assert_same_results(lines, complete(model, PROMPTS[:1], sampling, speculation="none")[0])
+    assert 0 < counters["draft_tokens"] < 100  # of 300
 
 
 @pytest.mark.parametrize(

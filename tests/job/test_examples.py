@@ -1,5 +1,6 @@
 """Runs each file in jobs/ that uses SmolLM2, on its first rows."""
 
+import json
 import math
 import subprocess
 import sys
@@ -68,7 +69,10 @@ def test_the_job_runs(path, tmp_path):
 @pytest.mark.slow
 def test_the_medusa_job_runs_on_heads_that_the_script_trains(tmp_path):
     script = JOBS.parent / "benchmarks/train_medusa_heads.py"
-    training = [JOBS / "inputs/problems.jsonl", tmp_path / "heads", "--field=problem", "--max-tokens=32", "--epochs=2"]
+    # Heads learn the job's own answers by heart, which is all that so few tokens can teach them.
+    questions = pq.read_table(JOBS / "inputs/quickstart.parquet", columns=["question"]).to_pylist()
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    training = [tmp_path / "questions.jsonl", tmp_path / "heads", "--max-tokens=16", "--epochs=4"]
     subprocess.run([sys.executable, script, *training], check=True)
     ids = {}
     for way in ("medusa", "none"):
@@ -77,7 +81,7 @@ def test_the_medusa_job_runs_on_heads_that_the_script_trains(tmp_path):
         tokenmill("export", tmp_path / way, tmp_path / f"{way}.npy")
         ids[way] = np.load(tmp_path / f"{way}.npy")
     assert np.array_equal(ids["medusa"], ids["none"])
-    assert read_stats(tmp_path / "medusa")["counters"]["accepted_draft_tokens"]
+    assert read_stats(tmp_path / "medusa")["counters"]["accepted_draft_tokens"] > 30
     assert "Speculation drafted" in (tmp_path / "medusa/report.html").read_text()
     tokenmill("export", tmp_path / "medusa", tmp_path / "answers.csv")
     assert "Paris" in (tmp_path / "answers.csv").read_text()

@@ -13,7 +13,7 @@ class Acceptance:
 
     def __init__(self, num_kinds: int) -> None:
         self.chances = np.full(num_kinds, 0.5)
-        self._counts = np.full(num_kinds, 4.0)
+        self._counts = np.full(num_kinds, 2.0)
 
     def record(self, kinds: Indices, is_right: NDArray[np.bool_]) -> None:
         guesses, hits = (np.bincount(kinds, weights, len(self.chances)) for weights in (None, is_right))
