@@ -1,12 +1,15 @@
-"""What FP8 does to a model's perplexity, through the builtin engine.
+"""What bfloat16 and FP8 do to a model's perplexity, through the builtin engine.
 
-    python benchmarks/perplexity.py TEXT_FILE
+    python benchmarks/perplexity.py TEXT_FILE [--model FOLDER_OR_HUB_ID]
 
-On the CPU the products are emulated: the operands are rounded to FP8 as on a GPU, and multiplied in float32.
+It runs on a GPU if there is one, where what FP8 leaves is in bfloat16. On the CPU that is in float32, and the products
+are emulated: the operands are rounded to FP8 as on a GPU, and multiplied in float32.
 """
 
 import argparse
 import contextlib
+import gc
+import json
 import math
 from pathlib import Path
 
@@ -23,6 +26,7 @@ from tokenmill.job.sampling import Sampling
 
 PRECISIONS = {
     "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
     "FP8 weights and activations": {"quantization": "fp8"},
     "FP8 weights, activations and KV": {"quantization": "fp8", "kv_dtype": "fp8"},
 }
@@ -42,22 +46,32 @@ def perplexity(engine: Engine, passages: list[list[int]]) -> float:
     return math.exp(-pc.mean(pc.list_flatten(completions["prompt_logprobs"])).as_py())
 
 
+def read_text(path: Path) -> str:
+    text = path.read_text(encoding="utf-8-sig")
+    if path.suffix != ".jsonl":
+        return text
+    return "\n\n".join("\n".join(map(str, json.loads(line).values())) for line in text.split("\n") if line.strip())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=Path, help="a UTF-8 text file")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("text", type=Path, help="UTF-8 text, or a .jsonl file whose values are taken line by line")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a hub id")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     parser.add_argument("--tokens", type=int, default=8192, help="score this many from the start of the file")
     parser.add_argument("--passage", type=int, default=512, help="tokens in each passage, which is scored alone")
     arguments = parser.parse_args()
 
-    engine = Engine(model=arguments.model, backend="builtin")
-    (ids,) = load_tokenizer(locate_model(engine)).encode([arguments.text.read_text(encoding="utf-8-sig")])
+    # A small cache, so that each engine fits beside what the last has left.
+    engine = Engine(model=arguments.model, backend="builtin", device=arguments.device, kv_tokens=8 * arguments.passage)
+    (ids,) = load_tokenizer(locate_model(engine)).encode([read_text(arguments.text)])
     ids = ids[: arguments.tokens]
     passages = [ids[start : start + arguments.passage] for start in range(0, len(ids), arguments.passage)]
     print(f"{arguments.model}, {len(ids)} tokens of {arguments.text.name} in {len(passages)} passages")
     baseline = None
     for name, settings in PRECISIONS.items():
         value = perplexity(engine.model_copy(update=settings), passages)
+        gc.collect()  # the last engine's weights
         baseline = baseline or value
         print(f"{name:32} {value:8.3f} {value / baseline - 1:+7.2%}", flush=True)
 
