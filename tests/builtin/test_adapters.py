@@ -1,11 +1,14 @@
 """A LoRA that is merged at load answers as PEFT's own model does."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from support.builtin import complete, random_prompts, reference_logprobs
 from support.families import save_model
+from support.hub import hub  # noqa: F401
+from support.jobs import read_rows, tokenmill, write_job
 from support.shards import complete_sharded
 from tokenmill.errors import InvalidJob
 
@@ -77,3 +80,21 @@ def test_one_for_another_model_is_refused(tiny_model, tmp_path):
     adapter, _ = save_adapter(save_model(tmp_path / "deeper", "llama", num_hidden_layers=3), tmp_path)
     with pytest.raises(InvalidJob, match=r"changes model\.layers\.2\..*no such weight"):
         complete(tiny_model, PROMPTS, SCORES, adapter=adapter)
+
+
+@pytest.mark.slow
+def test_a_job_with_one_from_the_hub_then_from_a_folder_then_with_another(tiny_model, tmp_path, hub):
+    adapter, merged = save_adapter(tiny_model, tmp_path)
+    hub.push("someone/lora", {path.name: path.read_bytes() for path in Path(adapter).iterdir()})
+
+    def job(adapter):
+        return write_job(tmp_path, PROMPTS, engine={"model": tiny_model, "adapter": adapter}, sampling=SCORES)
+
+    tokenmill("check", job("someone/lora"))
+    tokenmill("run", job("someone/lora"), timeout=300)
+    for line, prompt in zip(read_rows(tmp_path / "out"), PROMPTS, strict=True):
+        tuned = reference_logprobs(merged, prompt)[range(len(prompt) - 1), prompt[1:]]
+        assert line["prompt_logprobs"][1:] == pytest.approx(tuned, abs=2e-4)
+    tokenmill("run", job("adapter"))  # the same files
+    save_adapter(tiny_model, tmp_path, r=2)
+    assert "adapter file adapter_" in tokenmill("run", job("adapter"), status=2)

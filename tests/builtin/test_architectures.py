@@ -15,22 +15,18 @@ from support.builtin import (
     reference_generate,
     reference_logprobs,
 )
-from support.families import save_model
+from support.families import edit_config, save_model
 from support.models import save_random
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.models import architectures, families
 
 DISTILGPT2 = "distilbert/distilgpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 TEXT_TYPES = sorted({*architectures.DECODER_TYPES, *architectures.OTHER_TYPES} - {*families.MULTIMODAL})
 # One for each kind of cache, of feed-forward and of code.
 MAIN_TYPES = ("gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3", "olmo3")
 PROMPTS = random_prompts(2, longest=60) + random_prompts(26, longest=8, prefix=96)
-
-
-def edit_config(model, **changes):
-    path = model / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_matches(model, tolerance=1e-4, **engine):
@@ -148,6 +144,21 @@ def test_distilgpt2_on_real_prompts():
     prompts = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)(texts).input_ids
     lines, _ = complete(DISTILGPT2, prompts, {"max_tokens": 12})
     assert_greedy_matches(DISTILGPT2, prompts, answers(lines), max_new_tokens=12)
+
+
+@pytest.mark.slow
+def test_a_real_mixture_of_experts():
+    import transformers
+
+    texts = ["The capital of France is", "Tom has 3 apples and buys 12 more. How many has he now? Answer:"]
+    prompts = transformers.AutoTokenizer.from_pretrained(GRANITE)(texts).input_ids
+    lines, _ = complete(GRANITE, prompts, {"max_tokens": 12, "logprobs": True, "prompt_logprobs": True})
+    for prompt, line in zip(prompts, lines, strict=True):
+        tokens = prompt + line["output_ids"]
+        reference = reference_logprobs(GRANITE, tokens)[:-1]
+        assert line["output_ids"] == reference[len(prompt) - 1 :].argmax(1).tolist()
+        expected = reference[range(len(reference)), tokens[1:]]
+        assert line["prompt_logprobs"][1:] + line["logprobs"] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("model_type", ["llama", *MAIN_TYPES])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from support.builtin import complete, make_setup, random_prompts, reference_logprobs
-from support.families import save_model
+from support.families import rewrite, save_model
 from support.models import save_tiny_model
 from support.shards import complete_sharded
 from tokenmill.errors import InvalidJob
@@ -106,18 +106,6 @@ def test_fp8_is_off_unless_asked_for(tiny_model):
 def test_a_checkpoints_fp8_cache_can_be_declined(tiny_model, tmp_path):
     model, widened = save_quantized(tiny_model, tmp_path, compressed(activations=None, kv_cache_scheme=FLOAT8), (-1, 1))
     assert error(model, widened, kv_dtype="model") < 1e-4 < error(model, widened)
-
-
-def rewrite(model, folder, edit):
-    from safetensors.torch import load_file, save_file
-
-    tensors = {name: tensor for path in model.glob("*.safetensors") for name, tensor in load_file(path).items()}
-    edit(tensors)
-    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("model*"))
-    save_file(
-        {name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
-    )
-    return folder
 
 
 def test_keys_with_large_biases_stay_out_of_fp8(tmp_path):
@@ -237,6 +225,7 @@ WEIGHT = "model.layers.1.mlp.up_proj.weight"
     [
         (lambda stored: stored.pop(f"{WEIGHT}_scale"), f"no weight {WEIGHT}_scale"),
         (lambda stored: stored.update({f"{WEIGHT}_scale": stored[f"{WEIGHT}_scale"][:4].clone()}), "neither one value"),
+        (lambda stored: stored.update({f"{WEIGHT}_scale": stored[f"{WEIGHT}_scale"].byte()}), "_scale is in U8"),
         (lambda stored: stored.update({WEIGHT: stored[WEIGHT].float().char()}), f"{WEIGHT} is in I8"),
     ],
 )

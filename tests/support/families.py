@@ -1,5 +1,8 @@
 """A small random model of any type, with each of its family's features in use."""
 
+import json
+import shutil
+
 from support.models import save_tiny_model
 
 # Each is given to the types whose configs have it.
@@ -52,3 +55,21 @@ def save_model(folder, model_type, with_tokenizer=False, **settings):
     if model_type == "gemma4_text":
         fitting |= {"global_head_dim": 32, "num_global_key_value_heads": 1}
     return save_tiny_model(folder, model_type, with_tokenizer=with_tokenizer, **fitting | settings)
+
+
+def rewrite(model, folder, edit):
+    """A copy of the checkpoint, in one file, with its tensors edited in place by `edit`."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: tensor for path in model.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    edit(tensors)
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("model*"))
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return folder
+
+
+def edit_config(model, **changes):
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tokenmill.checkpoint.files import read_json
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.description import Description
 from tokenmill.executors.builtin.models.families import (
@@ -31,11 +32,22 @@ _OBSTACLE_OF_KEY = {
     "num_kv_shared_layers": "layers that share their keys and values",
 }
 _OBSTACLE_OF_TYPE = {"bloom": "ALiBi", "mpt": "ALiBi", "rwkv": _RECURRENT}
+# Transformers ignores these keys, though the models' own code or vLLM does not.
+_ASSUMED: dict[str, dict[str, tuple[str, ...]]] = {
+    "deepseek_v2": {"scoring_func": ("softmax",), "topk_method": ("greedy", "group_limited_greedy")},
+    "deepseek_v3": {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)},
+    **{name: {"output_gate_type": ("silu", "swish")} for name in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")},
+}
 _LAYER_KINDS = {"full_attention", "sliding_attention", "linear_attention"}
 _ROPE_KINDS = ("default", "linear", "yarn", "llama3", "dynamic", "longrope", "proportional")
 # Gemma's checkpoints may state only what differs from these.
 _UNSTATED = {
-    "gemma3_text": {"vocab_size": 262208, "max_position_embeddings": 131072},
+    "gemma3_text": {
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+    },
     "gemma4_text": {"hidden_size_per_layer_input": 256},
 }
 
@@ -68,7 +80,21 @@ def describe(folder: Path) -> Description:
     whole = read_config(folder)
     config = whole.get_text_config().to_dict()
     config["tie_word_embeddings"] = getattr(whole, "tie_word_embeddings", config.get("tie_word_embeddings"))
-    return FAMILIES[config["model_type"]](config)
+    return FAMILIES[config["model_type"]](config | _stated_rope(text_config(read_json(folder / "config.json"))))
+
+
+def _stated_rope(config: Config) -> Config:
+    """What transformers loses of a config that its release 5 saved.
+
+    It drops the theta if a user adds `rope_scaling`, as model cards say to, and a YaRN that OLMo 3 states only once.
+    """
+    saved, added = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    if "rope_theta" not in saved:
+        return {}
+    return {
+        "rope_theta": saved["rope_theta"],
+        "rope_parameters": saved | added | {"rope_type": rope_kind(added or saved)},
+    }
 
 
 def check_architecture(config: Config) -> None:
@@ -107,11 +133,13 @@ def _obstacle(model_type: str, config: Config) -> str | None:
     )
     dims = {config.get(f"linear_{part}_head_dim", 128) for part in ("key", "value")}
     is_odd = dims not in ({16}, {32}, {64}, {128}) or config.get("linear_conv_kernel_dim", 0) > CONV_TAPS
+    assumed = _ASSUMED.get(config["model_type"], {})
     found = [
         _OBSTACLE_OF_TYPE.get(model_type),
         *(obstacle for key, obstacle in _OBSTACLE_OF_KEY.items() if config.get(key)),
         *(f"{kind} layers" for kind in sorted(set(config.get("layer_types") or ()) - _LAYER_KINDS)),
         *(f"RoPE of the kind {rope_kind(rope)}" for rope in _ropes(config) if rope_kind(rope) not in _ROPE_KINDS),
+        *(f"{key}: {config[key]}" for key, usual in assumed.items() if config.get(key) not in (None, *usual)),
         "attention that looks ahead" if looks_ahead else None,
         "linear attention of unusual sizes" if is_odd else None,
     ]

@@ -20,7 +20,7 @@ from tokenmill.executors.builtin.models.delta_net import DeltaNet
 from tokenmill.executors.builtin.models.feed_forward import Experts, Mlp, MlpBesideExperts
 from tokenmill.executors.builtin.models.linear import Linear, make_linear
 from tokenmill.executors.builtin.models.loader import Loader
-from tokenmill.executors.builtin.models.weights import ALL, Weight
+from tokenmill.executors.builtin.models.weights import ALL, EMBEDDINGS, HEAD, Weight
 from tokenmill.executors.builtin.scheduling.layout import KvNeed, StateNeed
 
 # On an H100, a product waits for its weights and not for arithmetic up to about this many tokens.
@@ -77,17 +77,15 @@ class Decoder:
         self.vocab_size, self.dtype = model.vocab_size, loader.dtype
         self.free_tokens = max(_FREE_TOKENS, int(_FREE_TOKENS_PER_EXPERT * model.sparsity))
 
-        table = "model.embed_tokens.weight", (model.vocab_size, model.width)
-        self._embeddings = loader.read(*table, ALL, shard.part(model.width)).to_float().to(self.dtype).contiguous()
+        shape = (model.vocab_size, model.width)
+        self._embeddings = loader.read(EMBEDDINGS, shape, ALL, shard.part(model.width)).to(self.dtype).contiguous()
         # Gemma was trained with its factor rounded to the type that it runs in.
         self._embedding_join = Join(update_factor=float(torch.tensor(model.embedding_factor, dtype=self.dtype)))
         head = Weight(self._embeddings)
         if shard.size > 1 or not model.is_tied:
-            head = loader.read(table[0] if model.is_tied else "lm_head.weight", table[1], shard.part(model.vocab_size))
-        self._norm, self._head = (
-            loader.norm("model.norm", model.width) * model.logit_factor,
-            make_linear(head, self.dtype),
-        )
+            head = loader.read(EMBEDDINGS if model.is_tied else HEAD, shape, shard.part(model.vocab_size))
+        self._norm = loader.norm("model.norm", model.width) * model.logit_factor
+        self._head = make_linear(head, self.dtype)
         del head
 
         usage = torch.zeros(2, dtype=torch.int64, device=shard.device)

@@ -83,7 +83,7 @@ def _rope(config: Config, kind: str, head_dim: int, by_neighbours: bool = False)
     stated = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if kind in stated:
         stated = stated[kind]
-    elif kind == "sliding_attention" and config["model_type"] in ("gemma3_text", "olmo3"):  # before transformers 5
+    elif kind == "sliding_attention" and config["model_type"] in ("gemma3_text", "olmo3"):  # which is never scaled
         stated = {"rope_theta": config.get("rope_local_base_freq") or config["rope_theta"]}
     beside = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings")
     parameters = {key: config[key] for key in beside if config.get(key)} | {

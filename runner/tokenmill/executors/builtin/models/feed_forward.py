@@ -14,7 +14,7 @@ from tokenmill.executors.builtin.models.linear import make_matrices
 from tokenmill.executors.builtin.models.loader import Loader, scaled
 from tokenmill.executors.builtin.models.weights import ALL, Weight, concatenate
 
-_LOADED_AT_ONCE = 2**28  # weights, which are in float32 while they are rounded
+_LOADED_AT_ONCE = 2**26  # weights, which are in float32 while they are rounded
 
 
 class Mlp:
@@ -152,8 +152,8 @@ def _load_experts(spec: ExpertsSpec, loader: Loader) -> tuple[range, Matrices, M
             gate_up,
             bias=loader.read("gate_up_proj_bias", (count, 2 * inner), experts, scaled(own, 2)).to_float().contiguous(),
         )
-        if not by_width.rank:
-            down = replace(down, bias=loader.read("down_proj_bias", (count, width), experts).to_float())
+        down_bias = loader.read("down_proj_bias", (count, width), experts).to_float()
+        down = replace(down, bias=None if by_width.rank else down_bias)
     return range(experts.start, experts.stop), gate_up, down
 
 

@@ -30,7 +30,7 @@ class Linear(ABC):
 def make_linear(weight: Weight, dtype: torch.dtype, form: Form = PLAIN) -> Linear:
     """In any form but the plain one, the weight is in FP8 and the product runs in it."""
     if form.scale is None:
-        return FloatLinear(weight.values if weight.scales is None else weight.to_float(), weight.bias, dtype)
+        return FloatLinear(weight.to(dtype), weight.bias, dtype)
     if not kernels.uses_triton(weight.values):
         return EmulatedFp8Linear(weight, dtype, form)
     assert weight.scales is not None

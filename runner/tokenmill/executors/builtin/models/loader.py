@@ -60,23 +60,18 @@ class Loader:
     def columns(self, name: str, width: int, own: slice, bias: bool = False) -> Weight:
         """Some inputs of a projection to the residual. The ranks' products are summed, so only one adds the bias."""
         weight = self.read(f"{name}.weight", (self.model.width, width), ALL, own)
-        return (
-            replace(weight, bias=self.vector(f"{name}.bias", self.model.width))
-            if bias and not self.shard.rank
-            else weight
-        )
+        stored = self.vector(f"{name}.bias", self.model.width) if bias else None
+        return replace(weight, bias=None if self.shard.rank else stored)
 
     def in_precision(self, weight: Weight, block: tuple[int, int] = (0, 0)) -> Weight:
         """In FP8 if its product is to run in it. A checkpoint's FP8 weights are taken as they are."""
         precision = self.precision
         if weight.scales is None and precision.quantizes:
             return weight.rounded(precision.block or block)
-        if weight.scales is None:
-            return replace(weight, values=weight.values.to(self.dtype))
         # The product takes blocks of inputs 32 or more at a time.
-        if (precision.quantizes or precision.fp8_checkpoint) and weight.block % 32 == 0:
+        if weight.scales is not None and (precision.quantizes or precision.fp8_checkpoint) and weight.block % 32 == 0:
             return weight
-        return Weight(weight.to_float().to(self.dtype), bias=weight.bias)
+        return Weight(weight.to(self.dtype), bias=weight.bias)
 
     def linear(self, *projections: Weight, input_bound: float | None = None) -> Linear:
         """Projections of one input as one product."""

@@ -1,5 +1,7 @@
 """Chooses the network for a checkpoint, and its precision."""
 
+from dataclasses import replace
+
 import torch
 
 from tokenmill.checkpoint.adapter import cannot_merge
@@ -14,7 +16,7 @@ from tokenmill.executors.builtin.models.model import DraftHeads, Model
 from tokenmill.executors.builtin.models.mtp import MtpHead
 from tokenmill.executors.builtin.models.precision import dtype_name, precision_of
 from tokenmill.executors.builtin.models.shard import Shard
-from tokenmill.executors.builtin.models.weights import CheckpointWeights, RandomWeights, Weights
+from tokenmill.executors.builtin.models.weights import EMBEDDINGS, HEAD, CheckpointWeights, RandomWeights, Weights
 from tokenmill.executors.protocol import Setup
 
 # Random layers make a sequence's tokens more and more alike, and so send them to the same few experts. Embeddings this
@@ -35,10 +37,8 @@ def load_model(setup: Setup, shard: Shard) -> tuple[Model, DraftHeads | None]:
 def _load_network(setup: Setup, shard: Shard) -> tuple[Model, Loader | None]:
     engine, folder, device = setup.engine, setup.model.folder, shard.device
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    dtype, precision = (
-        getattr(torch, dtype_name(setup.model_copy(update={"gpu_capability": capability}))),
-        precision_of(setup),
-    )
+    dtype = getattr(torch, dtype_name(setup.model_copy(update={"gpu_capability": capability})))
+    precision = precision_of(setup)
     if capability and precision.uses_fp8 and capability < (8, 9):
         raise InvalidJob(f"FP8 needs an Ada, Hopper or newer GPU, and this is a {torch.cuda.get_device_name(device)}")
     adapter = Adapter(setup.model.adapter_folder) if setup.model.adapter_folder else None
@@ -51,14 +51,18 @@ def _load_network(setup: Setup, shard: Shard) -> tuple[Model, Loader | None]:
         return TransformersModel(network), None
 
     model = describe(folder)
-    if adapter and model.is_tied and adapter.names & {"lm_head.weight", "model.embed_tokens.weight"}:
+    if adapter and model.is_tied and adapter.names & {HEAD, EMBEDDINGS}:
         raise cannot_merge("it changes the head or the embeddings, which this model ties")
     weights: Weights
     if engine.weights == "checkpoint":
         weights = CheckpointWeights(folder, device, precision.block, adapter)
+        model = replace(model, is_tied=model.is_tied and not weights.has_own_head())
     elif model.sparsity > 1 and not model.is_tied:
         weights = RandomWeights(device, model.norm_offset, _ROUTED_EMBEDDING_SPREAD)
     else:
         weights = RandomWeights(device, model.norm_offset)
     loader = Loader(model, weights, shard, dtype, precision, engine.expert_parallel)
-    return Decoder(loader), loader
+    decoder = Decoder(loader)
+    if isinstance(weights, CheckpointWeights):
+        weights.refuse_unused(len(model.layers))
+    return decoder, loader

@@ -1,6 +1,7 @@
 """Where a model's parameters come from. Only the part that is asked for is read, and it goes straight to the device."""
 
 import math
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ from tokenmill.executors.builtin.models.families import common_name
 
 ALL = slice(None)
 Shape = tuple[int, ...]
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# What would change the answers, unlike a calibration's scales, old RoPE buffers or another tower.
+_PARAMETER = re.compile(r"(?:model\.layers\.(\d+)|model\.norm|lm_head)\..*(weight|bias|pre_quant_scale)")
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Weight:
         if self.scales is None:
             return self.values.float()
         return self.values.float() * self.scales.repeat_interleave(self.block or 1, -1)[..., : self.values.shape[-1]]
+
+    def to(self, dtype: torch.dtype) -> Tensor:
+        """Only FP8 goes through float32, in which a large vocabulary's embeddings take gigabytes."""
+        return (self.values if self.scales is None else self.to_float()).to(dtype)
 
     def take(self, outputs: Tensor) -> "Weight":
         outputs = outputs.to(self.values.device)
@@ -92,16 +101,28 @@ class CheckpointWeights:
         self, folder: Path, device: torch.device, block: tuple[int, int] | None = None, adapter: Adapter | None = None
     ) -> None:
         self._folder, self._device, self._block, self._adapter = folder, device, block, adapter
-        self._places: dict[str, tuple[Any, str]] = {}
-        indexed = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
-        for path in [folder / name for name in indexed] or sorted(folder.glob("*.safetensors")):
-            try:
-                file: Any = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise InvalidJob(f"{path} cannot be read: {error}") from None
-            self._places |= {common_name(name): (file, name) for name in file.keys()}  # noqa: SIM118 (no mapping)
+        self._places = {common_name(name): (file, name) for name, file in _open_tensors(folder).items()}
+        self._used = {HEAD}  # which a tied model may store too
         if adapter:
             adapter.check(self.shape_of)
+
+    def has_own_head(self) -> bool:
+        """Some fine-tunes train the head apart, and leave the config saying that it is tied."""
+        if HEAD not in self._places:
+            return False
+        head, embeddings = self._stored(HEAD)[:], self._stored(EMBEDDINGS)[:]
+        return head.dtype != embeddings.dtype or not torch.equal(head, embeddings)
+
+    def refuse_unused(self, num_layers: int) -> None:
+        """Call it once the model is built. Any one expert stands for all, as a rank may read only its own."""
+        used = {_EXPERT.sub("", name) for name in self._used}
+        for name, (_, own_name) in self._places.items():
+            found = _PARAMETER.fullmatch(name)
+            if found and int(found[1] or 0) < num_layers and _EXPERT.sub("", name) not in used:
+                raise InvalidJob(
+                    f"{self._folder} has {own_name}, which the model in its config.json has no place for. "
+                    "The answers would be wrong without it: correct the config, or remove the tensor"
+                )
 
     def shape_of(self, name: str) -> Shape | None:
         return tuple(self._stored(name).get_shape()) if name in self._places else None
@@ -113,6 +134,7 @@ class CheckpointWeights:
         readable = ("U8",) if name.endswith(("_blocks", "_scales")) else ("F64", "F32", "F16", "BF16", "F8_E4M3")
         if stored.get_dtype() not in readable:
             raise InvalidJob(f"{self._folder}: {name} is in {stored.get_dtype()}, which builtin cannot read")
+        self._used.add(name)
         values = stored[part].to(self._device, copy=True)  # a view would keep the whole file mapped
         weight = Weight(values, *self._scales(name, shape, part)) if values.dtype == FP8 else Weight(values)
         if not self._adapter or name not in self._adapter.names:
@@ -123,7 +145,8 @@ class CheckpointWeights:
     def _scales(self, name: str, shape: Shape, part: tuple[slice, ...]) -> tuple[Tensor, int]:
         """For each of the part's outputs. A part that cuts blocks of inputs gets smaller blocks."""
         name += "_scale_inv" if f"{name}_scale_inv" in self._places else "_scale"
-        self._stored(name)
+        if (kind := self._stored(name).get_dtype()).startswith(("U", "I")):  # MXFP8's exponents
+            raise InvalidJob(f"{self._folder}: {name} is in {kind}, which builtin cannot read")
         file, own_name = self._places[name]
         scales, (*stack, height, width) = file.get_tensor(own_name).float(), shape
         rows, columns = self._block or (1, width)
@@ -143,6 +166,22 @@ class CheckpointWeights:
             raise InvalidJob(f"{self._folder} has no weight {name}, which its config.json calls for")
         file, own_name = self._places[name]
         return file.get_slice(own_name)
+
+
+def _open_tensors(folder: Path) -> dict[str, Any]:
+    """The open file of each tensor. Where several hold one, the index decides."""
+    index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    homes: dict[str, str] = {}
+    files: dict[str, Any] = {}
+    for shard in sorted({*index.values()} or {path.name for path in folder.glob("*.safetensors")}):
+        try:
+            files[shard] = safe_open(folder / shard, "pt")
+        except (OSError, SafetensorError) as error:
+            raise InvalidJob(f"{folder / shard} cannot be read: {error}") from None
+        for name in files[shard].keys():  # noqa: SIM118 (no mapping)
+            if index.get(name, shard) == shard and homes.setdefault(name, shard) != shard:
+                raise InvalidJob(f"{folder} has {name} in both {homes[name]} and {shard}: move one of them away")
+    return {name: files[shard] for name, shard in homes.items()}
 
 
 @dataclass(frozen=True)
