@@ -1,6 +1,7 @@
 """Decides what each input column is for."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -153,7 +154,7 @@ def lay_out(schema: pa.Schema, partition_keys: set[str], job: RowSettings) -> La
 
     used_names = {*prompt.values(), *options.values(), *chat.values(), *carried, mask, answer}
     needed = [name for name in fields if name in used_names]
-    names = _free_names(list(fields), RESULT_COLUMNS | _TRAINING_COLUMNS if transcript else RESULT_COLUMNS)
+    names = free_names(list(fields), RESULT_COLUMNS | _TRAINING_COLUMNS if transcript else RESULT_COLUMNS)
     sources = {split_path(name, schema.names)[0] for name in needed}
     return Layout(
         schema=pa.schema(fields[name].with_name(names[name]) for name in needed),
@@ -287,7 +288,8 @@ def _benchmark_lengths(schema: pa.Schema) -> str | None:
     return None if "finish_reason" in names else lengths
 
 
-def _free_names(input_names: list[str], reserved: frozenset[str]) -> dict[str, str]:
+def free_names(input_names: Sequence[str], reserved: frozenset[str]) -> dict[str, str]:
+    """What each input column is called in the results."""
     taken, names = {*reserved, *input_names}, {}
     for name in input_names:
         free = name

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.inputs.arrays import offsets_of, ranges
-from tokenmill.inputs.layout import Layout
+from tokenmill.inputs.layout import Layout, free_names
 from tokenmill.rollout.calls import RowCalls
 from tokenmill.rollout.messages import RowEnding
 from tokenmill.rollout.records import OWN_COLUMNS
@@ -26,13 +26,8 @@ class EndedRow:
 def rollout_schema(record_schema: pa.Schema, layout: Layout) -> pa.Schema:
     """An input column gives way to a field of the same name, as it does to any result column."""
     fields = [*pa.schema(OWN_COLUMNS), *record_schema]
-    taken = {field.name for field in fields}
-    for field in map(layout.schema.field, layout.carried):
-        name = field.name
-        while name in taken or (name != field.name and name in layout.carried):
-            name = f"source_{name}"
-        taken.add(name)
-        fields.append(field.with_name(name))
+    names = free_names(layout.carried, frozenset(field.name for field in fields))
+    fields += [layout.schema.field(name).with_name(free) for name, free in names.items()]
     return pa.schema(fields, metadata={RECORD_KEY: json.dumps(record_schema.names)})
 
 

@@ -20,11 +20,11 @@ from pydantic_core import from_json
 from tokenmill.checkpoint.messages import standard_messages
 from tokenmill.checkpoint.responses import with_reply
 from tokenmill.errors import ErrorCode
-from tokenmill.inputs.columns import python_rows
 from tokenmill.rollout.messages import ModelCall, RowEnding, WorkerSetup
 from tokenmill.rollout.model import CallFailed, Model, PendingResults
 from tokenmill.rollout.records import RecordType, WrongRecord
 from tokenmill.rollout.source import Source
+from tokenmill.rows.cells import BadRow, cell_values
 from tokenmill.store.redact import redact
 from tokenmill.store.results import Result
 
@@ -92,13 +92,14 @@ class Runner:
 
     def start(self, numbers: list[int], columns: pa.Table) -> None:
         self._quiet_seconds = 0
-        for number, values in zip(numbers, _as_dicts(columns), strict=True):
-            if isinstance(values, dict):
-                scope = _Scope(_Row(number))
-                task = self._tasks[scope.row] = asyncio.Task(self._run(scope, values), loop=self._loop)
-                self._scopes[task] = scope
-            else:
-                self._post((RowEnding(number, 0, str(ErrorCode.BAD_TEXT), f"the row cannot be read: {values}"), []))
+        names = columns.column_names
+        for number, *cells in zip(numbers, *(cell_values(columns, name) for name in names), strict=True):
+            if bad := next((cell for cell in cells if isinstance(cell, BadRow)), None):
+                self._post((RowEnding(number, 0, *map(str, bad.args)), []))
+                continue
+            scope, values = _Scope(_Row(number)), dict(zip(names, cells, strict=True))
+            task = self._tasks[scope.row] = asyncio.Task(self._run(scope, values), loop=self._loop)
+            self._scopes[task] = scope
 
     def answer(self, answers: list[tuple[int, str]]) -> None:
         for ticket, results in answers:
@@ -246,12 +247,3 @@ def _awaiting_frames(task: "asyncio.Task[Any]") -> Iterator[tuple[FrameType, int
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame, frame.f_lineno
         coroutine = coroutine.cr_await
-
-
-def _as_dicts(columns: pa.Table) -> list[dict[str, Any] | Exception]:
-    """Parquet can hold what Python cannot, such as a string that is not UTF-8."""
-    try:
-        return list(python_rows(columns))
-    except (ValueError, OverflowError) as error:
-        half = len(columns) // 2
-        return _as_dicts(columns.slice(0, half)) + _as_dicts(columns.slice(half)) if half else [error]

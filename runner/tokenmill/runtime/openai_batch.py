@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.spec import Job
@@ -44,7 +42,7 @@ def _with_openais_defaults(job: Job) -> Job:
 def _survey(dataset: Dataset) -> tuple[set[str], set[int]]:
     """The options that any request has, and the values of `top_logprobs`."""
     options, top_logprobs = set[str](), set[int]()
-    for window in dataset.windows(lambda start, stop: np.ones(stop - start, np.bool_)):
+    for window in dataset.windows():
         for batch in window.to_batches(max_chunksize=256):
             requests = [each for each in read_requests(batch) if isinstance(each, BatchRequest)]
             options.update(*(request.options for request in requests))
