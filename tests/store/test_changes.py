@@ -400,3 +400,14 @@ def test_any_history_is_refused_or_ends_as_a_fresh_run(tmp_path, seed):
             assert len(manifest.input_files) == len(os.listdir(tmp_path / "in"))
             assert read_rows(out.path) == fresh_rows(job, *overrides(), f"input.path={ordered}")
             assert verify_output(out)[1] == []
+
+
+def test_a_higher_limit_may_not_change_how_the_quotes_of_finished_rows_are_read(tmp_path, monkeypatch):
+    """The scan for stray quotes ends at the limit. Until it has met a quote, either reading gives the same rows."""
+    monkeypatch.setattr("tokenmill.inputs.dataset.MIN_SCANNED_ROWS", 1)
+    job, notes = make_job(tmp_path, num_files=0), ["a", "b", '"c, d"', "e", "f", '"stray"', "g"]
+    (tmp_path / "in/a.tsv").write_text("input_ids\tnote\n" + "".join(f"[5]\t{note}\n" for note in notes))
+    run_here(job, "input.limit=2")
+    assert run_here(job) == [2, 3, 4, 5, 6]
+    run_here(job, "input.limit=4", overwrite=True)
+    assert_refused(job, named="a.tsv has quotes that further rows show to be plain characters")

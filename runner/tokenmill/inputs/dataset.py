@@ -65,6 +65,12 @@ class Dataset:
     def has_mended_cells(self) -> bool:
         return any(isinstance(reader, RecordReader) and reader.has_mended_cells for _, reader in self._readers)
 
+    @property
+    def quoting(self) -> dict[str, bool | None]:
+        """`Dialect.is_quoted` of each table, by its path. It goes by the rows up to `input.limit`."""
+        texts = ((file, reader) for file, reader in self._readers if isinstance(reader, RecordReader))
+        return {file.path: reader.dialect.is_quoted for file, reader in texts if reader.dialect}
+
     def rows_of_files(self) -> list[range]:
         """For each of `files`. Those past `input.limit` have none."""
         counts = {file.shown: reader.num_rows for file, reader in self._readers}

@@ -89,8 +89,13 @@ def _compare(pairs: list[tuple[FileRecord, TrackedFile | None]]) -> list[tuple[F
     def change(record: FileRecord, file: TrackedFile | None) -> str | None:
         if file is None:
             return "is gone"
-        has_moved = file.rows and record.first_row not in (None, file.rows.start)
-        return file.change_since(record) or (_MOVED if has_moved else None)
+        if edit := file.change_since(record):
+            return edit
+        if {record.is_quoted, file.is_quoted} == {True, False}:
+            return (
+                f"has quotes that further rows show to {'enclose cells' if file.is_quoted else 'be plain characters'}"
+            )
+        return _MOVED if file.rows and record.first_row not in (None, file.rows.start) else None
 
     touched = [file for record, file in pairs if file and not file.digest and record.stamp not in (None, file.stamp)]
     if (num_bytes := sum(file.stamp.size for file in touched)) > _ANNOUNCED_BYTES:

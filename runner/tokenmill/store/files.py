@@ -35,6 +35,7 @@ class FileRecord(BaseModel):
     name: str
     path: str | None = None
     first_row: int | None = None
+    is_quoted: bool | None = None
     stamp: Stamp | None = None
     digest: str | None = None
 
@@ -50,6 +51,8 @@ class TrackedFile:
     take_stamp: Callable[[], Stamp]
     rows: range | None = None
     """Of an input file, the job's rows in it."""
+    is_quoted: bool | None = None
+    """Of a CSV or TSV with quotes, whether they are taken to enclose cells."""
     digest: str | None = None
 
     @classmethod
@@ -63,7 +66,14 @@ class TrackedFile:
 
     def record(self) -> FileRecord:
         first_row = None if self.rows is None else self.rows.start
-        return FileRecord(name=self.name, path=self.path, first_row=first_row, stamp=self.stamp, digest=self.digest)
+        return FileRecord(
+            name=self.name,
+            path=self.path,
+            first_row=first_row,
+            is_quoted=self.is_quoted,
+            stamp=self.stamp,
+            digest=self.digest,
+        )
 
     def adopt_digest(self, record: FileRecord) -> None:
         """If the file is untouched since it was recorded."""

@@ -80,11 +80,12 @@ def job_fingerprint(
     }
     if dataset.layout.kind == "openai":
         del settings["sampling.columns"]  # they are those that its lines have, and further lines may have others
+    quoting = dataset.quoting
     return Fingerprint(
         settings=settings,
         bounds=bounds,
         input_files=[
-            TrackedFile(file.name, file.path, stamp, file.open, file.stamp, rows)
+            TrackedFile(file.name, file.path, stamp, file.open, file.stamp, rows, quoting.get(file.path))
             for file, stamp, rows in zip(dataset.files, dataset.stamps, dataset.rows_of_files(), strict=True)
         ],
         model_files=model_files(setup),

@@ -42,7 +42,7 @@ class RecordReader:
         self._names: dict[str, None] = {}
         self._decoder = json.JSONDecoder(parse_constant=self._constant)
         self.num_rows = 0
-        self.has_mended_cells = self.dialect is not None and not self.dialect.is_quoted
+        self.has_mended_cells = self.dialect is not None and self.dialect.is_quoted is False
         """Whether it holds what 0.1.0 read otherwise: quotes as characters, a carriage return in a cell, or NaN."""
         for records in self._blocks():
             self._names |= (names := dict.fromkeys(chain.from_iterable(records)))

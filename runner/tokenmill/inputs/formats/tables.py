@@ -32,7 +32,8 @@ class Dialect:
     delimiter: str
     is_spaced: bool
     """As people type it: `id, prompt`."""
-    is_quoted: bool
+    is_quoted: bool | None
+    """None if no quote was met."""
     names: Sequence[str] | None
     """Of the columns of a file without a header."""
     first_line: int
@@ -41,7 +42,7 @@ class Dialect:
     """Whether it is TensorRT-LLM's format: no header, and a prompt's ids on each line."""
 
     def reader(self, lines: Iterable[str]) -> Any:
-        quoting: Any = csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_NONE if self.is_quoted is False else csv.QUOTE_MINIMAL
         return csv.reader(
             lines, delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=True, quoting=quoting
         )
@@ -69,9 +70,10 @@ def find_dialect(
     return replace(dialect, is_quoted=_has_quoting(chain([(number, first)], numbered), dialect, width, shown))
 
 
-def _has_quoting(lines: Iterator[tuple[int, str]], dialect: Dialect, width: int, shown: str) -> bool:
+def _has_quoting(lines: Iterator[tuple[int, str]], dialect: Dialect, width: int, shown: str) -> bool | None:
     """Whether quotes enclose cells. Many TSV files have no quoting, and in any file a stray quote could join rows."""
     is_tsv, has_stray, joined = dialect.delimiter == "\t", False, ""
+    spanned: list[str] = []
     for number, line in lines:
         if '"' not in line:
             continue
@@ -98,7 +100,7 @@ def _has_quoting(lines: Iterator[tuple[int, str]], dialect: Dialect, width: int,
         )
     if joined and not has_stray:
         log.warning("%s: each line is read as a row. If %s, set input.quoted: true", shown, joined)
-    return not (joined or has_stray)
+    return not (joined or has_stray) if spanned else None
 
 
 def _noting(lines: Iterator[tuple[int, str]], taken: list[str]) -> Iterator[str]:
@@ -186,7 +188,7 @@ def _named_rows(rows: Iterator[list[str]], dialect: Dialect) -> Records:
 
 def _misfit(num_cells: int, header: list[str], dialect: Dialect) -> str:
     advice = f"A cell that holds {dialect.delimiter!r} must be in double quotes"
-    if not dialect.is_quoted:
+    if dialect.is_quoted is False:
         advice = "Quotes in this file are read as plain characters; if they enclose cells, set input.quoted: true"
     elif len(header) == 1:
         advice += ". For one prompt a line, with no header, set input.format: txt"
