@@ -102,7 +102,7 @@ def test_auto_tries_medusa_heads_and_gives_up_on_bad_ones(model, tmp_path):
     save_medusa_heads(tmp_path)
     sampling = SAMPLING | {"max_tokens": 100, "n": 1}
     with mock.patch.object(Payoff, "_pace", return_value=1.0):  # in place of the clock
-        lines, counters = complete(model, PROMPTS[:1], sampling, medusa_heads=str(tmp_path))
+        lines, counters = complete(model, PROMPTS[:1], sampling, speculation="auto", medusa_heads=str(tmp_path))
     assert_same_results(lines, complete(model, PROMPTS[:1], sampling, speculation="none")[0])
     assert 0 < counters["draft_tokens"] < 100  # of 300
 
@@ -180,4 +180,4 @@ def test_what_cannot_draft_is_refused_before_loading(model, tmp_path, heads, set
         path.write_bytes(path.read_bytes()[:-100])
     folder = heads and str(model if heads == "a model" else tmp_path)
     with pytest.raises(InvalidJob, match=re.escape(message)):
-        builtin.inspect(make_setup(model, medusa_heads=folder, **settings))
+        builtin.inspect(make_setup(model, medusa_heads=folder, **{"speculation": "auto"} | settings))

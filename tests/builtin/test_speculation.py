@@ -87,10 +87,15 @@ def test_a_later_turn_reuses_an_answer_and_none_of_its_wrong_drafts(model):
 
 
 def test_auto_drafts_a_repeated_answer_but_not_fresh_text_nor_with_random_weights(model):
-    def run(sampling, **engine):
+    def run(sampling, speculation="auto", **engine):
         with mock.patch.object(Payoff, "_pace", return_value=1.0):  # in place of the clock
             return complete(
-                model, [[5, 6, 7]] * 4, {"max_tokens": 60, "ignore_eos": True} | sampling, max_batch_size=1, **engine
+                model,
+                [[5, 6, 7]] * 4,
+                {"max_tokens": 60, "ignore_eos": True} | sampling,
+                speculation=speculation,
+                max_batch_size=1,
+                **engine,
             )
 
     lines, counters = run({})

@@ -19,7 +19,8 @@ ROUNDING_MARGIN = 1e-3
 
 
 def make_setup(model, sampling=None, streaming=False, **engine):
-    engine = Engine(**{"model": str(model), "backend": "builtin", "device": "cpu", **engine})
+    """`auto` speculation goes by the clock, so with it the counters would differ from run to run."""
+    engine = Engine(**{"model": str(model), "backend": "builtin", "device": "cpu", "speculation": "none", **engine})
     return Setup(engine=engine, sampling=Sampling(**sampling or {}), model=locate_model(engine), streaming=streaming)
 
 
