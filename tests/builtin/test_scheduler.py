@@ -208,6 +208,14 @@ def test_prompts_ride_in_the_free_tokens_of_steps_that_decode():
     assert np.median(scoring[:, 1]) == 4096
 
 
+def test_sequences_that_start_at_different_times_fit_in_fewer_pages_than_their_final_sizes():
+    cautious, hopeful = (
+        steps_of([FULL], 480, Policy(4096, optimistic=optimistic, free_tokens=512), 256, 64, 200)
+        for optimistic in (False, True)
+    )
+    assert cautious[:, 0].max() == 479 // 20 < hopeful[:, 0].max()
+
+
 def test_idle_pages_are_found_until_evicted_and_the_last_go_first():
     pool, digests = PagePool(5), page_digests(np.arange(3 * PAGE_TOKENS + 5, dtype=np.int32))
     pages = np.array(pool.allocate(3))

@@ -25,10 +25,11 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
         return int((spare if engine.kv_tokens else min(spare / 2, _CPU_KV_BYTES)) // worker.layout.page_bytes)
 
     torch.cuda.empty_cache()
-    at_rest = torch.cuda.memory_reserved(device)
+    torch.cuda.reset_peak_memory_stats(device)
     rehearse_forward(worker, max_batch_tokens)
-    # Graphs keep their activations apart from those of direct steps.
-    graph_bytes = (torch.cuda.memory_reserved(device) - at_rest) * min(1, MAX_GRAPH_TOKENS / max_batch_tokens)
+    # Graphs keep their activations apart from those of direct steps, and their many sizes pack less tightly.
+    activation_bytes = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    graph_bytes = 2 * activation_bytes * min(1, MAX_GRAPH_TOKENS / max_batch_tokens)
     num_lines = min(max_batch_size * (1 + drafts * worker.layout.max_drafts), max_batch_tokens)
     _rehearse_sampling(worker, setup, num_lines, max_batch_tokens)
     for power in range(min(max_batch_tokens, MAX_GRAPH_TOKENS).bit_length()):  # compile the kernels of smaller steps

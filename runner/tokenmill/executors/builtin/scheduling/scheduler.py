@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.executors.builtin.scheduling.forecast import Floats, Forecast, pages_for
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 from tokenmill.executors.builtin.scheduling.prefixes import Prefix, PrefixCache, page_digests
@@ -17,7 +18,6 @@ from tokenmill.executors.builtin.scheduling.rows import Row, Sequence
 from tokenmill.executors.builtin.scheduling.slots import Slots
 
 PRODUCT_TILE_TOKENS = 128  # a GPU's matrix product costs as much for a part of this many tokens as for all
-_PACE_SLACK = 1.1
 _LEAST_SNAPSHOT_SAVING = 64  # tokens
 
 
@@ -27,7 +27,7 @@ class Policy:
     prefix_reuse: bool = True
     chunked_prefill: bool = True
     optimistic: bool = True
-    """Reserve pages for answers of the length seen so far, and not of `max_tokens`."""
+    """Count on the pages of sequences that are likely to end."""
     free_tokens: int = 0
     """A step of this many tokens takes little longer than a step of one."""
 
@@ -77,8 +77,7 @@ class Scheduler:
         self._restores: list[tuple[Ints, Ints]] = []  # snapshots, held until they are copied, and where they go
         self._waiting: deque[list[Sequence]] = deque()  # cohorts: sequences of one row that hold the same tokens
         self._prefilling: list[Sequence] = []  # the youngest cohort, while its prefill spans steps
-        self._budget_used = 1.0  # the share of `max_tokens` that answers have lately taken
-        self._num_finished = 0
+        self._forecast = Forecast(slots, is_cautious=not policy.optimistic)
 
     def add(self, row: Row) -> None:
         self._waiting.append(list(row.sequences))
@@ -89,7 +88,7 @@ class Scheduler:
     def can_hold(self, row: Row) -> bool:
         """Whether the row could finish with the engine to itself. Samples take turns, but beams run together."""
         layout, num_prompt = self._layout, len(row.request.input_ids)
-        num_pages = int(_pages_for(num_prompt, row.request.max_tokens))
+        num_pages = int(pages_for(num_prompt, row.request.max_tokens))
         if not row.is_beam_search:
             return layout.pages_alone(num_pages) <= self._pool.capacity
         width, num_common = len(row.sequences), num_prompt // PAGE_TOKENS
@@ -104,9 +103,8 @@ class Scheduler:
         num_drafts = self._schedule_drafts(decoding, drafting.propose(decoding)) if drafting and len(decoding) else 0
         if not self._waiting and not self._prefilling:
             return decoding, prefills
-        spare_pages, step_tokens = self._look_ahead()
-        if drafting:  # drafts take the free tokens, so there are none to wait for
-            step_tokens = self.policy.max_batch_tokens
+        spare_pages = self._forecast.spare_pages(self._waiting[0][0].row.request.max_tokens if self._waiting else 0)
+        step_tokens = self.policy.max_batch_tokens if drafting else self._pace()  # drafts take the free tokens
         room = step_tokens - len(decoding) - num_drafts
         while room > 0:
             if not self._prefilling:
@@ -130,9 +128,7 @@ class Scheduler:
     def finish(self, slot: int) -> Sequence:
         self._publish_answer(slot)
         sequence = self.slots.vacate(slot)
-        self._num_finished += 1
-        used = len(sequence.tokens) / max(sequence.row.request.max_tokens, 1)
-        self._budget_used += (used - self._budget_used) / min(self._num_finished + 4, 1024)
+        self._forecast.record(len(sequence.tokens), sequence.row.request.max_tokens)
         return sequence
 
     def drop(self, rows: set[Row]) -> None:
@@ -202,40 +198,33 @@ class Scheduler:
         if self._prefilling and self._prefilling[0].slot is None:
             self._prefilling = []
 
-    def _expected_pages(self, num_prompt: Ints | int, num_generated: Ints | int, max_tokens: Ints | int) -> Ints:
-        typical = np.multiply(max_tokens, self._budget_used if self.policy.optimistic else 1.0).round()
-        expected = np.minimum(np.maximum(typical, num_generated + PAGE_TOKENS), max_tokens)
-        return np.asarray(_pages_for(num_prompt, expected), np.int32)
+    def _pace(self) -> int:
+        """The tokens that this step should have.
 
-    def _look_ahead(self) -> tuple[int, int]:
-        """The pages that running sequences are not expected to need, and the tokens that this step should have."""
+        Where a full batch leaves a step's tokens free, prompts go in no faster than keeps it full: a prompt's worth for
+        each answer's worth. Every step then carries some, and sequences start at different times.
+        """
         slots, policy, running = self.slots, self.policy, np.flatnonzero(self.slots.ticket)
-        num_prompt, held, borrowed = slots.num_prompt[running], slots.num_pages[running], slots.num_borrowed[running]
-        expected = np.maximum(
-            self._expected_pages(num_prompt, slots.num_generated[running], slots.max_tokens[running]), held
+        if not (policy.free_tokens and policy.chunked_prefill and len(running)):
+            return policy.max_batch_tokens
+        answer_tokens = self._forecast.answer_tokens(slots.max_tokens[running]).mean()
+        prompt_tokens = np.maximum(slots.num_prompt[running] - slots.num_borrowed[running] * PAGE_TOKENS, 0).mean()
+        half_grown, grown = (
+            self._layout.own_pages(math.ceil((prompt_tokens + answer_tokens * share) / PAGE_TOKENS))
+            for share in (0.5, 1)
         )
-        reserved = (expected - held).sum()
-        if self._layout.window_tables:
-            own_now = -(-slots.num_scheduled[running] // PAGE_TOKENS) - np.maximum(
-                borrowed, slots.window_start[running]
-            )
-            own_now = np.maximum(own_now, 0) * len(self._layout.window_tables)
-            reserved += np.maximum(self._layout.window_pages(expected - borrowed) - own_now, 0).sum()
-        spare_pages = self._pool.num_free - int(reserved)
+        full_batch = min(len(slots.ticket), self._pool.capacity / half_grown)
+        if full_batch >= policy.free_tokens:
+            return policy.max_batch_tokens
+        pace = len(running) + full_batch * prompt_tokens / answer_tokens
+        # There is no call to hold rows back if all fit at once, or if answers end at different times by themselves.
+        all_fit = len(running) + self.num_waiting <= min(len(slots.ticket), self._pool.capacity / grown)
+        if all_fit or answer_tokens < 0.95 * slots.max_tokens[running].mean():
+            pace = max(pace, policy.free_tokens)
+        num_tiles = max(2, math.ceil(pace / PRODUCT_TILE_TOKENS))
+        return min(policy.max_batch_tokens, num_tiles * PRODUCT_TILE_TOKENS)
 
-        full_batch = min(
-            len(slots.ticket), len(running) * self._pool.capacity / max(self._pool.capacity - spare_pages, 1)
-        )
-        if not 0 < full_batch < policy.free_tokens or not policy.chunked_prefill:
-            return spare_pages, policy.max_batch_tokens
-        # Decoding leaves tokens free, so prompts go in no faster than keeps the batch full: for each answer's worth of
-        # tokens, a prompt's worth. Then every step carries some, instead of a few steps all.
-        prompt_tokens = np.maximum(num_prompt - borrowed * PAGE_TOKENS, 0).sum()
-        answer_tokens = np.maximum(slots.max_tokens[running] * self._budget_used, 1).sum()
-        pace = max(policy.free_tokens, full_batch * (1 + _PACE_SLACK * prompt_tokens / answer_tokens))
-        return spare_pages, min(policy.max_batch_tokens, math.ceil(pace / PRODUCT_TILE_TOKENS) * PRODUCT_TILE_TOKENS)
-
-    def _admit(self, spare_pages: int, room: int) -> int | None:
+    def _admit(self, spare_pages: Floats, room: int) -> Floats | None:
         """Start as much of the next cohort as fits, and return the pages that this takes or reserves."""
         cohort, layout = self._waiting[0], self._layout
         row, num_generated = cohort[0].row, len(cohort[0].tokens)
@@ -250,16 +239,12 @@ class Scheduler:
 
         idle_pages = sum(int(np.count_nonzero(self._pool.holders[pages] == 0)) for pages in prefix)
         common_pages = idle_pages + num_full - num_cached + int(layout.window_pages(num_full - num_cached))
-        own_pages = layout.own_pages(
-            int(self._expected_pages(num_prompt, num_generated, row.request.max_tokens)) - num_full
-        )
-        count = min(
-            len(cohort),
-            self.slots.num_free,
-            (min(spare_pages, self._pool.num_free) - common_pages) // max(own_pages, 1),
-        )
+        own_pages = self._forecast.own_pages(num_prompt, num_generated, row.request.max_tokens)
+        spare_pages[0] = min(spare_pages[0], self._pool.num_free)
+        fitting = ((spare_pages - common_pages) / np.maximum(own_pages, 1e-6)).min()
+        count = min(len(cohort), self.slots.num_free, math.floor(fitting))
         fewest = len(cohort) if row.is_beam_search else 1
-        if (count < fewest and self.slots.sequences) or self._would_waste_a_tile(spare_pages):
+        if (count < fewest and self.slots.sequences) or self._would_waste_a_tile(spare_pages.min()):
             return None
         count = max(count, fewest)
 
@@ -285,7 +270,7 @@ class Scheduler:
         if len(prefix.snapshot):
             self._restores.append((prefix.snapshot, self.slots.state_pages(slots[0])))
 
-    def _would_waste_a_tile(self, spare_pages: int) -> bool:
+    def _would_waste_a_tile(self, spare_pages: float) -> bool:
         """Whether the batch is a whole number of tiles, two or more, and spare pages would not half fill another."""
         num_tiles, rest = divmod(len(self.slots.sequences), PRODUCT_TILE_TOKENS)
         if num_tiles < 2 or rest or len(self.slots.sequences) < self.policy.free_tokens:
@@ -339,8 +324,3 @@ class Scheduler:
             self._prefixes.publish_snapshot(digest, pages)
             self._pool.release(pages)
             self.counters["snapshots"] += 1
-
-
-def _pages_for(num_prompt: Ints | int, num_output: Ints | int) -> Ints:
-    """An answer's last token is never fed back, so it takes no room."""
-    return np.asarray((num_prompt + np.maximum(num_output - 1, 0) + PAGE_TOKENS - 1) // PAGE_TOKENS)

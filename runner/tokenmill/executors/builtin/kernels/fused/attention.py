@@ -49,14 +49,14 @@ def _launches(device: torch.device, kv_dtype: torch.dtype, dim: int, group: int)
         wide, narrow = Launch(64 if dim <= 128 else 16, 32 if dim <= 256 else 16, 4, 2), Launch(16, 16, 4, 2)
         return Launches(wide, wide, narrow, narrow)
     if dim > 256:
-        wide = Launch(64, 32, 8, 3)
+        wide = Launch(64, 32, 8, 3) if rows == 16 else Launch(64, 64, 8, 3)
         narrow = Launch(16, 32, 4, 3) if rows == 16 else Launch(32, 32, 4, 3)
         return Launches(wide, wide, narrow, narrow)
     if dim > 128:
         return Launches(Launch(64, 32, 4, 3), Launch(128, 64, 8, 3), Launch(rows, 32, 4, 5), Launch(rows, 32, 4, 5))
     return Launches(
         shared=Launch(64, 64, 4, stages),
-        prefill=Launch(128, 32, 4, 5) if dim > 64 and is_large else Launch(128, 32 if dim > 64 else 64, 4, stages),
+        prefill=Launch(128, 32, 4, 5 if is_large else stages),
         decode=Launch(rows, 32, 1, stages),
         sparse_decode=Launch(rows, 128 if is_large else 64, 4, stages),
     )

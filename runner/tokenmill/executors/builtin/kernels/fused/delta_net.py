@@ -15,7 +15,7 @@ from tokenmill.executors.builtin.scheduling import layout
 CHUNK, RING = tl.constexpr(layout.CHUNK_TOKENS), tl.constexpr(layout.CONV_RING)
 ENTRIES, FLUSH = tl.constexpr(layout.LOG_ENTRIES), tl.constexpr(layout.LOG_FLUSH)
 _CONV_HEADS = 8
-_DECODE_COLUMNS, _DECODE_WARPS = 32, 1
+_DECODE_COLUMNS, _DECODE_WARPS = 64, 2
 _RUN_COLUMNS, _RUN_WARPS, _RUN_STAGES = 32, 4, 2
 
 
