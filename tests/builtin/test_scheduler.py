@@ -116,10 +116,10 @@ def guess(slots, decoding, random):
 
 def simulate(needs, seed):
     random = np.random.default_rng(seed)
-    num_slots = int(random.choice([2, 9, 64]))
-    policy = Policy(num_slots + int(random.choice([1, 40, 300])), prefix_reuse=seed % 4 > 0, free_tokens=seed % 3 * 32)
+    num_slots = (2, 9, 64)[seed % 3]
+    policy = Policy(num_slots + int(random.choice([1, 40, 300])), prefix_reuse=seed % 4 > 0, free_tokens=seed % 2 * 64)
     layout = lay_out(needs, PAGES_PER_SLOT * PAGE_TOKENS, policy.max_batch_tokens)
-    num_pages = layout.pages_alone(PAGES_PER_SLOT) * random.choice([1, 2, 20]) + 1
+    num_pages = layout.pages_alone(PAGES_PER_SLOT) * (1, 2, 20)[seed // 3] + 1
     slots = Slots(num_slots, layout, PagePool(num_pages))
     scheduler, device = Scheduler(slots, policy), TokenDevice(layout, num_pages, num_slots)
     rows = list(random_rows(random))
@@ -202,8 +202,8 @@ def test_pages_behind_a_window_make_room_for_more_sequences():
 
 
 def test_prompts_ride_in_the_free_tokens_of_steps_that_decode():
-    at_once, spread = (steps_of([FULL], 400, Policy(4096, free_tokens=free), 512, 64, 60) for free in (0, 128))
-    assert np.maximum(spread.sum(1), 128).sum() < 0.75 * np.maximum(at_once.sum(1), 128).sum()
+    at_once, spread = (steps_of([FULL], 400, Policy(4096, free_tokens=free), 512, 32, 100) for free in (0, 256))
+    assert np.maximum(spread.sum(1), 256).sum() < 0.75 * np.maximum(at_once.sum(1), 256).sum()
     scoring = steps_of([FULL], 400, Policy(4096, free_tokens=128), 512, 1, 60)
     assert np.median(scoring[:, 1]) == 4096
 

@@ -24,8 +24,6 @@ class Launch(NamedTuple):
     columns: int
     warps: int
     stages: int
-    flipped: bool = False
-    """Products are transposed, as Hopper's tensor cores want 64 rows and there may be fewer heads."""
 
 
 class Launches(NamedTuple):
@@ -95,8 +93,7 @@ def attend(
                 scoring.scale * cache.key_scale * math.log2(math.e), cache.value_scale / cache.key_scale,
                 cache.value_scale / (form.scale or 1.0),
                 *queries.stride()[:2], kind, scoring.window, scoring.softcap, num_kv_heads, group, dim, value_dim,
-                PAGE_TOKENS, parts, launch.rows, launch.columns, launch.flipped,
-                num_warps=launch.warps, num_stages=launch.stages,
+                PAGE_TOKENS, parts, launch.rows, launch.columns, num_warps=launch.warps, num_stages=launch.stages,
             )  # fmt: skip
 
     sizes, is_sparse = batch.tile_sizes, len(batch.decode_tiles) * num_kv_heads <= _SPARSE_PROGRAMS
@@ -123,26 +120,17 @@ def _load_rows(base_ptr, starts, is_wanted, MASKED: tl.constexpr, WIDTH: tl.cons
 
 
 @triton.jit
-def _dot(left, right, total, FLIPPED: tl.constexpr):
-    if FLIPPED:
-        product = tl.trans(tl.dot(tl.trans(right), tl.trans(left), None if total is None else tl.trans(total)))
-    else:
-        product = tl.dot(left, right, total, input_precision="ieee")
-    return product
-
-
-@triton.jit
-def _weigh(weighted, decay, weights, values, FLIPPED: tl.constexpr):
+def _weigh(weighted, decay, weights, values):
     if values.dtype.is_fp8():
         values = values.to(tl.float16)
-    return _dot(weights.to(values.dtype), values, weighted * decay[:, None], FLIPPED)
+    return tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], input_precision="ieee")
 
 
 @triton.jit
 def _accumulate(
     weighted, peak, total, queries, remainders, latent_queries, positions, pages, start, end, scale,
     MASKED: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PAIRED: tl.constexpr,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE: tl.constexpr, COLUMNS: tl.constexpr, FLIPPED: tl.constexpr,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Online softmax, in base 2, over positions `start` to `end`."""
     keys_ptr, values_ptr, cells_ptr, ring_mask, page_stride = pages
@@ -161,12 +149,12 @@ def _accumulate(
             starts = numbers * page_stride + columns % PAGE * VALUE_DIM
             values = _load_rows(values_ptr, starts, is_cached, MASKED, VALUE_DIM, _block(VALUE_DIM))
 
-        scores = _dot(queries, keys, None, FLIPPED)
+        scores = tl.dot(queries, keys, input_precision="ieee")
         if remainders is not None:
-            scores = _dot(remainders, keys, scores, FLIPPED)
+            scores = tl.dot(remainders, keys, scores)
         if latent_queries is not None:
             values = values.to(latent_queries.dtype)
-            scores = _dot(latent_queries, tl.trans(values), scores, FLIPPED)
+            scores = tl.dot(latent_queries, tl.trans(values), scores, input_precision="ieee")
         factor = scale
         if SOFTCAP > 0:
             factor = SOFTCAP * LOG2_E
@@ -184,11 +172,11 @@ def _accumulate(
             even = values.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
             odd = (values >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
             weighted = (
-                _weigh(weighted[0], decay, weights, even, False),
-                _weigh(weighted[1], decay, weights, odd, False),
+                _weigh(weighted[0], decay, weights, even),
+                _weigh(weighted[1], decay, weights, odd),
             )
         else:
-            weighted = _weigh(weighted, decay, weights, values, FLIPPED)
+            weighted = _weigh(weighted, decay, weights, values)
         peak = new_peak
     return weighted, peak, total
 
@@ -200,7 +188,7 @@ def _attend(
     scale, latent_factor, output_factor,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KIND: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FLIPPED: tl.constexpr,
+    PAGE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     tile_ptr = tiles_ptr + tl.program_id(0) // (KV_HEADS * PARTS) * 5
     kv_head, first_row = tl.program_id(0) // PARTS % KV_HEADS, tl.program_id(0) % PARTS * ROWS
@@ -251,12 +239,12 @@ def _attend(
         seen_by_all = tl.minimum(first_position + 1, end) // COLUMNS * COLUMNS
         weighted, peak, total = _accumulate(
             weighted, peak, total, queries, remainders, latent_queries, positions, pages, 0, seen_by_all, scale,
-            False, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS, FLIPPED,
+            False, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS,
         )  # fmt: skip
         start = seen_by_all
     weighted, peak, total = _accumulate(
         weighted, peak, total, queries, remainders, latent_queries, positions, pages, tl.multiple_of(start, PAGE),
-        end, scale, True, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS, FLIPPED,
+        end, scale, True, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS,
     )  # fmt: skip
     if PAIRED:
         weighted = tl.interleave(weighted[0], weighted[1])
