@@ -119,7 +119,7 @@ def simulate(needs, seed):
     num_slots = (2, 9, 64)[seed % 3]
     policy = Policy(num_slots + int(random.choice([1, 40, 300])), prefix_reuse=seed % 4 > 0, free_tokens=seed % 2 * 64)
     layout = lay_out(needs, PAGES_PER_SLOT * PAGE_TOKENS, policy.max_batch_tokens)
-    num_pages = layout.pages_alone(PAGES_PER_SLOT) * (1, 2, 20)[seed // 3] + 1
+    num_pages = layout.pages_alone(PAGES_PER_SLOT) * (1, 2, 20)[seed // 3 % 3] + 1
     slots = Slots(num_slots, layout, PagePool(num_pages))
     scheduler, device = Scheduler(slots, policy), TokenDevice(layout, num_pages, num_slots)
     rows = list(random_rows(random))
@@ -174,7 +174,7 @@ def simulate(needs, seed):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_every_sequence_sees_its_own_context_whatever_is_shared_preempted_or_cancelled(model):
-    counters = [simulate(MODELS[model], seed) for seed in range(9)]
+    counters = [simulate(MODELS[model], seed) for seed in range(12)]
     for name in ("preemptions", "shared_tiles", "reused_tokens", "accepted_draft_tokens"):
         assert sum(counter[name] for counter in counters) > 30, name
 
