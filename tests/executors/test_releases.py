@@ -89,13 +89,14 @@ def install_beside(release, folder):
 
 @pytest.fixture(scope="module")
 def small_model(tmp_path_factory):
-    """The stand-in runs only float32 Llamas, and the examples have SmolLM2's ids, and tools."""
+    """The stand-in runs only float32 Llamas, and the examples have SmolLM2's ids and Qwen3's chat options."""
     settings = {"vocab_size": 49152, "max_position_embeddings": 8192}
     folder = save_tiny_model(tmp_path_factory.mktemp("small"), with_tokenizer=False, **settings)
     for file in locate_model(Engine(model=SMOLLM), weights=False).folder.glob("tokenizer*.json"):
         shutil.copy(file, folder)
     template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
-    (folder / "chat_template.jinja").write_text("{% if tools %}{{ tools | tojson }}{% endif %}" + template)
+    options = "{% if tools %}{{ tools | tojson }}{% endif %}{% if enable_thinking %}Think.{% endif %}"
+    (folder / "chat_template.jinja").write_text(options + template)
     return folder
 
 
@@ -110,8 +111,6 @@ def test_every_example_job_runs_beside_the_releases_own_pins(open_mpi, small_mod
         return subprocess.check_output(command, env=os.environ | {"PYTHONPATH": ""})
 
     for path in JOBS:
-        if path.stem == "native-tools":  # it needs a chat template that takes tools
-            continue
         settings = [f"output.path={tmp_path / path.stem}", "input.limit=2"]
         settings += [f"engine.model={small_model}"] * (path.stem != "labels")
         if (sampling := load_job(path).sampling).uses("max_tokens") and sampling.max_tokens > 64:
