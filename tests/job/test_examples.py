@@ -84,7 +84,8 @@ def test_the_medusa_job_runs_on_heads_that_the_script_trains(tmp_path):
     assert read_stats(tmp_path / "medusa")["counters"]["accepted_draft_tokens"] > 30
     assert "Speculation drafted" in (tmp_path / "medusa/report.html").read_text()
     tokenmill("export", tmp_path / "medusa", tmp_path / "answers.csv")
-    assert "Paris" in (tmp_path / "answers.csv").read_text()
+    lines = (tmp_path / "answers.csv").read_text().splitlines()
+    assert [json.loads(f"[{line}]") for line in lines] == [row[row >= 0].tolist() for row in ids["none"][:, 0]]
 
 
 def test_the_quickstart_ids_are_its_questions_as_chats():
