@@ -2,8 +2,8 @@
 
     python benchmarks/perplexity.py TEXT_FILE [--model FOLDER_OR_HUB_ID]
 
-It runs on a GPU if there is one, where what FP8 leaves is in bfloat16. On the CPU that is in float32, and the products
-are emulated: the operands are rounded to FP8 as on a GPU, and multiplied in float32.
+`fp8` rounds weights and activations, and `fp8+kv` the cache too. The rest is in 16 bits on a GPU, which is used if
+there is one. On the CPU it is in float32, and so are the products, of operands that are rounded as on a GPU.
 """
 
 import argparse
@@ -27,8 +27,8 @@ from tokenmill.job.sampling import Sampling
 PRECISIONS = {
     "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
-    "FP8 weights and activations": {"quantization": "fp8"},
-    "FP8 weights, activations and KV": {"quantization": "fp8", "kv_dtype": "fp8"},
+    "fp8": {"quantization": "fp8"},
+    "fp8+kv": {"quantization": "fp8", "kv_dtype": "fp8"},
 }
 
 
@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     parser.add_argument("--tokens", type=int, default=8192, help="score this many from the start of the file")
     parser.add_argument("--passage", type=int, default=512, help="tokens in each passage, which is scored alone")
+    parser.add_argument("--only", nargs="+", choices=PRECISIONS, help="the first is the baseline")
     arguments = parser.parse_args()
 
     # A small cache, so that each engine fits beside what the last has left.
@@ -69,11 +70,11 @@ def main() -> None:
     passages = [ids[start : start + arguments.passage] for start in range(0, len(ids), arguments.passage)]
     print(f"{arguments.model}, {len(ids)} tokens of {arguments.text.name} in {len(passages)} passages")
     baseline = None
-    for name, settings in PRECISIONS.items():
-        value = perplexity(engine.model_copy(update=settings), passages)
+    for name in arguments.only or PRECISIONS:
+        value = perplexity(engine.model_copy(update=PRECISIONS[name]), passages)
         gc.collect()  # the last engine's weights
         baseline = baseline or value
-        print(f"{name:32} {value:8.3f} {value / baseline - 1:+7.2%}", flush=True)
+        print(f"{name:10} {value:8.4f} {value / baseline - 1:+7.2%}", flush=True)
 
 
 if __name__ == "__main__":
