@@ -76,6 +76,11 @@ def test_one_that_cannot_be_merged_is_refused_by_name(tiny_model, tmp_path, sett
         complete(tiny_model, PROMPTS, SCORES, adapter=adapter)
 
 
+def test_one_that_is_named_as_the_model_is_recognised(tiny_model, tmp_path):
+    with pytest.raises(InvalidJob, match=r"name it as engine\.adapter"):
+        complete(save_adapter(tiny_model, tmp_path)[0], PROMPTS, SCORES)
+
+
 def test_one_for_another_model_is_refused(tiny_model, tmp_path):
     adapter, _ = save_adapter(save_model(tmp_path / "deeper", "llama", num_hidden_layers=3), tmp_path)
     with pytest.raises(InvalidJob, match=r"changes model\.layers\.2\..*no such weight"):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tokenmill.checkpoint import adapter
 from tokenmill.checkpoint.files import ModelFiles, read_json
 from tokenmill.checkpoint.hub import fetch
 from tokenmill.checkpoint.tokenizer import load_tokenizer
@@ -18,6 +19,8 @@ def locate_model(engine: Engine, *, weights: bool = True) -> ModelFiles:
     if not (folder / "config.json").is_file():
         inside = next(folder.glob("*/config.json"), None) or next(folder.glob("snapshots/*/config.json"), None)
         hint = f". Did you mean {inside.parent}?" if inside else ""
+        if (folder / adapter.CONFIG_FILE).is_file():
+            hint = ". It is an adapter: name it as engine.adapter, and its base model as engine.model"
         raise InvalidJob(f"engine.model: {engine.model} has no config.json{hint}")
 
     tokenizer_folder = folder
@@ -49,7 +52,7 @@ def _locate(setting: str, name: str, revision: str | None, weights: bool, code: 
     path = Path(name)
     if path.is_absolute() or path.is_dir():
         if path.is_file():
-            raise InvalidJob(f"{setting}: {name} is a file. Give the folder that holds config.json")
+            raise InvalidJob(f"{setting}: {name} is a file. Give the folder that holds it")
         if not path.is_dir():
             raise InvalidJob(f"{setting}: there is no folder {name}")
         return path.absolute(), None
