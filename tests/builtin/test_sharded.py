@@ -28,6 +28,8 @@ OPTIONS = [
     {"beam_width": 3},
     {"repetition_penalty": 1.3, "min_tokens": 6},
 ] * 2
+# With those that run expert-parallel, they have every kind of weight that is split.
+SHARDED_TYPES = ("deepseek_v2", "glm4_moe", "granitemoe", "olmo3", "phi3", "qwen3_5_moe_text", "qwen3_next")
 PROMPTS = random_prompts(len(OPTIONS), longest=40, prefix=20, vocab_size=VOCAB_SIZE)
 
 
@@ -105,7 +107,10 @@ def test_fp8_errs_no_more_than_unsharded_and_a_lost_rank_is_noticed(start, tiny_
 
 @pytest.mark.parametrize(
     ("model_type", "size", "expert_parallel"),
-    [*((model_type, 2, 1) for model_type in FAMILIES), ("gpt_oss", 4, 2), ("deepseek_v3", 4, 4), ("gemma4_text", 2, 2)],
+    [
+        *(pytest.param(name, 2, 1, marks=() if name in SHARDED_TYPES else pytest.mark.slow) for name in FAMILIES),
+        *[("gpt_oss", 4, 2), ("deepseek_v3", 4, 4), ("gemma4_text", 2, 2)],
+    ],
 )
 def test_each_family(model_type, size, expert_parallel, tmp_path):
     model, prompts = save_model(tmp_path, model_type, vocab_size=VOCAB_SIZE), PROMPTS[:2]
