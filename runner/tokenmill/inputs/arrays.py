@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+Int64s = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 
@@ -18,7 +18,7 @@ class Ragged:
     """Rows of unequal length: row i is `values[offsets[i]:offsets[i + 1]]`, and the first offset is 0."""
 
     values: NDArray[Any]
-    offsets: Ints
+    offsets: Int64s
 
     @classmethod
     def of(cls, lists: pa.ListArray) -> "Ragged":
@@ -31,23 +31,23 @@ class Ragged:
         return cls(np.fromiter(chain.from_iterable(rows), np.int64, offsets[-1]), offsets)
 
     @property
-    def lengths(self) -> Ints:
+    def lengths(self) -> Int64s:
         return np.diff(self.offsets)
 
     def __getitem__(self, row: int) -> NDArray[Any]:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
-    def rows_of(self, positions: Ints) -> Ints:
+    def rows_of(self, positions: Int64s) -> Int64s:
         return np.searchsorted(self.offsets, positions, side="right") - 1
 
-    def count(self, flags: Flags) -> Ints:
+    def count(self, flags: Flags) -> Int64s:
         """How many values of each row are flagged."""
         return np.diff(np.searchsorted(np.flatnonzero(flags), self.offsets))
 
     def keep(self, flags: Flags) -> "Ragged":
         return Ragged(self.values[flags], offsets_of(self.count(flags)))
 
-    def cut(self, starts: Ints, lengths: Ints) -> "Ragged":
+    def cut(self, starts: Int64s, lengths: Int64s) -> "Ragged":
         if np.array_equal(lengths, self.lengths):
             return self
         return Ragged(self.values[ranges(self.offsets[:-1] + starts, lengths)], offsets_of(lengths))
@@ -58,19 +58,19 @@ class Ragged:
         return pa.ListArray.from_arrays(self.offsets.astype(np.int32), values, mask=mask)
 
 
-def offsets_of(lengths: Ints) -> Ints:
+def offsets_of(lengths: Int64s) -> Int64s:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
-def ranges(starts: Ints, lengths: Ints) -> Ints:
+def ranges(starts: Int64s, lengths: Int64s) -> Int64s:
     """`arange(start, start + length)` for each pair, end to end."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
-def list_lengths(lists: pa.ListArray) -> Ints:
+def list_lengths(lists: pa.ListArray) -> Int64s:
     return np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
 
 
@@ -78,7 +78,7 @@ def to_flags(booleans: pa.BooleanArray) -> Flags:
     return np.asarray(booleans.fill_null(False), np.bool_)
 
 
-def keep_first(lists: pa.ListArray, lengths: Ints) -> pa.ListArray:
+def keep_first(lists: pa.ListArray, lengths: Int64s) -> pa.ListArray:
     """Cut each list, of any type, to at most its length."""
     present = list_lengths(lists)
     lengths = np.minimum(lengths, present)
@@ -88,7 +88,7 @@ def keep_first(lists: pa.ListArray, lengths: Ints) -> pa.ListArray:
     return pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), values, mask=lists.is_null())
 
 
-def take_rows(table: pa.Table, indices: Ints) -> pa.Table:
+def take_rows(table: pa.Table, indices: Int64s) -> pa.Table:
     """`table.take`, without first copying all of the table's batches into one."""
     batches = table.to_batches()
     if len(batches) <= 1 or not len(indices):
@@ -102,13 +102,13 @@ def take_rows(table: pa.Table, indices: Ints) -> pa.Table:
     return pa.Table.from_batches(taken).combine_chunks().take(np.argsort(ascending))
 
 
-def row_bytes(table: pa.Table) -> Ints:
+def row_bytes(table: pa.Table) -> Int64s:
     """About how much memory each row takes."""
     sizes = [sum(map(value_bytes, batch.columns), np.zeros(len(batch), np.int64)) for batch in table.to_batches()]
     return np.concatenate([np.zeros(0, np.int64), *sizes])
 
 
-def value_bytes(array: pa.Array) -> Ints:
+def value_bytes(array: pa.Array) -> Int64s:
     kind = array.type
     if isinstance(kind, pa.JsonType):
         return value_bytes(array.storage)
@@ -123,7 +123,7 @@ def value_bytes(array: pa.Array) -> Ints:
     return np.full(len(array), array.nbytes // max(1, len(array)), np.int64)
 
 
-def split_by_size(sizes: Ints, limit: float) -> list[tuple[int, int]]:
+def split_by_size(sizes: Int64s, limit: float) -> list[tuple[int, int]]:
     """Consecutive spans, each within the limit or else a single row."""
     ends, spans, start = offsets_of(sizes), [], 0
     while start < len(sizes):

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tokenmill.checkpoint.files import ModelFiles
 from tokenmill.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.errors import ErrorCode
-from tokenmill.inputs.arrays import Ints
+from tokenmill.inputs.arrays import Int64s
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.spec import RowSettings
 from tokenmill.rows.cells import BadRow, cell_values
@@ -27,12 +27,12 @@ _TAIL_TOKENS = 32  # of a prompt, to tokenise an answer behind
 class Answers:
     ids: list[list[list[int]] | None]
     """Each row's answers. None where the row is bad, or is to be generated."""
-    overlap: Ints
+    overlap: Int64s
     """How many of the prompt's last tokens they take the place of."""
     problems: Problems
 
     @property
-    def longest(self) -> Ints:
+    def longest(self) -> Int64s:
         return np.array([max(map(len, answers)) if answers else 0 for answers in self.ids], np.int64)
 
 
@@ -62,7 +62,7 @@ class AnswerReader:
                 answers.problems[index] = error.args
         return answers
 
-    def _read(self, cell: Any, prompt: Ints) -> tuple[list[list[int]], int]:
+    def _read(self, cell: Any, prompt: Int64s) -> tuple[list[list[int]], int]:
         if isinstance(cell, BadRow):
             raise cell
         is_one = not isinstance(cell, list) or (self._holds_ids and any(type(each) is int for each in cell))
@@ -85,7 +85,7 @@ class AnswerReader:
         return _tokenised(texts, prompt, load_tokenizer(self._model))
 
 
-def _tokenised(texts: list[str], prompt: Ints, tokenizer: Tokenizer) -> tuple[list[list[int]], int]:
+def _tokenised(texts: list[str], prompt: Int64s, tokenizer: Tokenizer) -> tuple[list[list[int]], int]:
     """As the whole text would be: an answer on its own could gain a space, and its first token can span the join.
 
     All of a row's answers start at the same place, so that their sums can be compared. Also returns the overlap.

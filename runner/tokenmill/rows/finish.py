@@ -16,7 +16,7 @@ from tokenmill.executors.batches import TOKEN_IDS, logprob_fields
 from tokenmill.executors.stops import cut_at_stop_string, stop_token_counts
 from tokenmill.inputs.arrays import (
     Flags,
-    Ints,
+    Int64s,
     Ragged,
     keep_first,
     list_lengths,
@@ -124,7 +124,7 @@ class Finisher:
             truncated_rows = inputs["row"].filter(inputs["truncated"]).to_pylist()
             yield Finished(self._results(lines, counts[start:stop], inputs), lines, truncated_rows)
 
-    def _results(self, lines: pa.RecordBatch, counts: Ints, inputs: pa.Table) -> pa.Table:
+    def _results(self, lines: pa.RecordBatch, counts: Int64s, inputs: pa.Table) -> pa.Table:
         # A row that failed is one line, but has a result for each of its samples.
         is_error, firsts = to_flags(pc.equal(lines["finish_reason"], "error")), offsets_of(counts)[:-1]
         failed = np.logical_or.reduceat(is_error, firsts)
@@ -147,7 +147,7 @@ class Finisher:
             columns[name] = repeat_for_samples(inputs[f"carried.{name}"], counts, owner)
         return pa.table([columns[name] for name in self.schema.names], schema=self.schema)
 
-    def _answers(self, lines: pa.RecordBatch, is_error: Flags, inputs: pa.Table, owner: Ints) -> dict[str, Any]:
+    def _answers(self, lines: pa.RecordBatch, is_error: Flags, inputs: pa.Table, owner: Int64s) -> dict[str, Any]:
         ids, stopped = Ragged.of(lines["output_ids"]), to_flags(pc.equal(lines["finish_reason"], "stop")).copy()
         lengths, is_beam = np.where(is_error, 0, ids.lengths), np.zeros(len(lines), np.bool_)
         is_scored = inputs["is_scored"].to_numpy()[owner] if self._layout.answer_column else False
@@ -191,7 +191,7 @@ class Finisher:
             columns["cumulative_logprob"] = pc.if_else(pa.array(is_beam), lines["cumulative_logprob"], sums)
         return columns
 
-    def _group_by_options(self, inputs: pa.Table, owner: Ints, lines: Ints) -> list[tuple[Sampling, Ints]]:
+    def _group_by_options(self, inputs: pa.Table, owner: Int64s, lines: Int64s) -> list[tuple[Sampling, Int64s]]:
         """The generated lines, by the options that decide how they end."""
         if _STOP_OPTIONS.isdisjoint(self._layout.option_columns):
             return [(self._job.sampling, lines)]
@@ -201,7 +201,7 @@ class Finisher:
         return [(self._sampling_of(text), np.array(group)) for text, group in groups.items()]
 
 
-def repeat_for_samples(column: pa.ChunkedArray, counts: Ints, owner: Ints) -> pa.ChunkedArray:
+def repeat_for_samples(column: pa.ChunkedArray, counts: Int64s, owner: Int64s) -> pa.ChunkedArray:
     """Each value once for each of its row's samples. Large values are shared among them, not copied."""
     if len(owner) == len(counts):
         return column

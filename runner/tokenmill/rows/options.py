@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
-from tokenmill.inputs.arrays import Ints
+from tokenmill.inputs.arrays import Int64s
 from tokenmill.inputs.columns import python_values
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.diagnostics import reason
@@ -22,8 +22,8 @@ _LIST_OPTIONS = {"stop": str, "stop_ids": int, "stop_sequences": list, "choices"
 class RowOptions:
     texts: list[str | None]
     """As in `REQUESTS`."""
-    max_tokens: Ints
-    num_samples: Ints
+    max_tokens: Int64s
+    num_samples: Int64s
     problems: dict[int, str]
 
 

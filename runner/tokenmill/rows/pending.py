@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.inputs.arrays import Flags, Ints, row_bytes
+from tokenmill.inputs.arrays import Flags, Int64s, row_bytes
 
 _WORTH_COMPACTING_BYTES = 2**16
 
@@ -14,7 +14,7 @@ _WORTH_COMPACTING_BYTES = 2**16
 @dataclass
 class _Chunk:
     table: pa.Table
-    sizes: Ints
+    sizes: Int64s
     is_held: Flags
 
 
@@ -36,7 +36,7 @@ class PendingRows:
             self._places.update((row, (number, index)) for index, row in enumerate(rows))
             self.nbytes += int(sizes.sum())
 
-    def sizes(self, rows: list[int]) -> Ints:
+    def sizes(self, rows: list[int]) -> Int64s:
         sizes = np.zeros(len(rows), np.int64)
         for number, positions, indices in self._by_chunk([self._places[row] for row in rows]):
             sizes[positions] = self._chunks[number].sizes[indices]
@@ -65,7 +65,7 @@ class PendingRows:
                 self.add(rest)
 
     @staticmethod
-    def _by_chunk(places: list[tuple[int, int]]) -> list[tuple[int, Ints, Ints]]:
+    def _by_chunk(places: list[tuple[int, int]]) -> list[tuple[int, Int64s, Int64s]]:
         """Each chunk, with the positions of its places among those given and their indices in it."""
         if not places:
             return []

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenmill.inputs.arrays import Flags, Ints, ranges, row_bytes, split_by_size, take_rows
+from tokenmill.inputs.arrays import Flags, Int64s, ranges, row_bytes, split_by_size, take_rows
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.inputs.formats import Wanted
 from tokenmill.inputs.layout import Layout
@@ -31,12 +31,12 @@ _COPIED_AT_ONCE_BYTES = 2**23
 class Plan:
     """Every array is in planned order."""
 
-    order: Ints
+    order: Int64s
     """Indices into the window."""
     cost: Costs
     """Estimated work, in units of one prompt token, given that the row before it ran on the same replica."""
-    num_samples: Ints
-    nbytes: Ints
+    num_samples: Int64s
+    nbytes: Int64s
     shares_prefix: Flags
     """With the row before it, beyond what its surroundings share anyway. Chunks are best cut where this is false."""
 
@@ -63,7 +63,7 @@ def plan(window: pa.Table, layout: Layout, job: Job) -> Plan:
     )
 
 
-def _option(window: pa.Table, layout: Layout, option: str, default: int) -> Ints:
+def _option(window: pa.Table, layout: Layout, option: str, default: int) -> Int64s:
     """Only an estimate: the preparer judges each value."""
     if option in layout.option_columns:
         try:
@@ -74,7 +74,7 @@ def _option(window: pa.Table, layout: Layout, option: str, default: int) -> Ints
     return np.full(len(window), default, np.int64)
 
 
-def _order_branches(order: Ints, depth: Ints, num_tokens: Ints, decode: Costs) -> tuple[Ints, Ints]:
+def _order_branches(order: Int64s, depth: Int64s, num_tokens: Int64s, decode: Costs) -> tuple[Int64s, Int64s]:
     """Goes down the tree a level at a time. `depth` is the strides that each row shares with the one before it."""
     nodes = np.zeros(1, np.int64)  # where each starts
     for _ in range(_ORDERED_LEVELS):
@@ -104,7 +104,7 @@ def _order_branches(order: Ints, depth: Ints, num_tokens: Ints, decode: Costs) -
     return order, depth
 
 
-def _rank(parent: Ints, prefill: Costs, decode: Costs, longest: Costs, arrival: Ints) -> Ints:
+def _rank(parent: Int64s, prefill: Costs, decode: Costs, longest: Costs, arrival: Int64s) -> Int64s:
     """Under each parent, two queues with their costliest rows first, drawn on so that both run out together."""
     is_prefill_heavy = (
         prefill * np.bincount(parent, decode)[parent] > 1.05 * decode * np.bincount(parent, prefill)[parent]
@@ -137,5 +137,5 @@ def planned_windows(dataset: Dataset, job: Job, wanted: Wanted, num_wanted: int)
         del window, whole
 
 
-def _part(whole: Plan, span: slice, order: Ints) -> Plan:
+def _part(whole: Plan, span: slice, order: Int64s) -> Plan:
     return Plan(order, whole.cost[span], whole.num_samples[span], whole.nbytes[span], whole.shares_prefix[span])

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tokenmill.inputs.arrays import Ints, Ragged, list_lengths, offsets_of, ranges
+from tokenmill.inputs.arrays import Int64s, Ragged, list_lengths, offsets_of, ranges
 from tokenmill.inputs.layout import Layout
 from tokenmill.rows.padding import unpad
 
@@ -27,7 +27,7 @@ class Keys:
     """Each prompt as one hash per whole stride, which is a sixteenth of its size. A collision costs only speed."""
 
     hashes: Ragged
-    num_tokens: Ints
+    num_tokens: Int64s
 
     @classmethod
     def of(cls, window: pa.Table, layout: Layout, pad_id: int | None) -> "Keys":
@@ -43,12 +43,12 @@ class Keys:
         sizes = np.concatenate(lengths)
         return cls(Ragged(np.concatenate(hashes), offsets_of(sizes // _STRIDE_BYTES)), sizes // BYTES_PER_TOKEN)
 
-    def sorted_order(self) -> Ints:
+    def sorted_order(self) -> Int64s:
         """An order in which the rows that share any one prefix are adjacent."""
         keys = _binary_of(Ragged(self.hashes.values.view(np.uint8), self.hashes.offsets * self.hashes.values.itemsize))
         return np.asarray(pc.sort_indices(keys), np.int64)
 
-    def shared_strides(self, order: Ints) -> Ints:
+    def shared_strides(self, order: Int64s) -> Int64s:
         """How many strides each row of the order shares with the one before it."""
         starts, lengths = self.hashes.offsets[order], self.hashes.lengths[order]
         shared, most = np.zeros(len(order), np.int64), np.minimum(lengths, np.append(0, lengths[:-1]))

@@ -13,7 +13,7 @@ from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import ErrorCode, InvalidJob
 from tokenmill.executors.batches import ANSWERS, REQUESTS, completion_schema, error_completion, pack_completions
 from tokenmill.executors.protocol import Limits
-from tokenmill.inputs.arrays import Flags, Ints, Ragged, offsets_of, ranges
+from tokenmill.inputs.arrays import Flags, Int64s, Ragged, offsets_of, ranges
 from tokenmill.inputs.layout import Layout
 from tokenmill.job.spec import RowSettings
 from tokenmill.rows.answers import AnswerReader
@@ -164,7 +164,7 @@ class Preparer:
             problems[row] = (ErrorCode.BAD_TOKEN_ID, message)
         return problems
 
-    def _truncate(self, ids: Ragged, kept: Ints, truncated: Flags) -> Ragged:
+    def _truncate(self, ids: Ragged, kept: Int64s, truncated: Flags) -> Ragged:
         if self._job.input.too_long != "keep_end" or not truncated.any():
             return ids.cut(np.zeros_like(kept), kept)
         offsets = offsets_of(kept)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.executors.batches import ANSWERS, TOKEN_IDS
-from tokenmill.inputs.arrays import Ints, Ragged, row_bytes, split_by_size, take_rows
+from tokenmill.inputs.arrays import Int64s, Ragged, row_bytes, split_by_size, take_rows
 from tokenmill.inputs.dataset import Dataset
 from tokenmill.job.spec import Job
 from tokenmill.rows.plan import plan
@@ -119,7 +119,7 @@ def _signs(ids: Ragged, special: SpecialIds) -> dict[str, int]:
     is_long = ids.lengths >= 2
     starts, ends = ids.offsets[:-1][is_long], ids.offsets[1:][is_long]
 
-    def doubled(positions: Ints, suspects: tuple[int, ...]) -> int:
+    def doubled(positions: Int64s, suspects: tuple[int, ...]) -> int:
         first, second = ids.values[positions], ids.values[positions + 1]
         return int((np.isin(first, suspects) & (first == second)).sum())
 

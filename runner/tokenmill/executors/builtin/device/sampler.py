@@ -10,14 +10,14 @@ from torch import Tensor
 from tokenmill.executors.builtin import kernels
 from tokenmill.executors.builtin.decoding.draws import PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.transfer import upload
-from tokenmill.executors.builtin.models.model import DraftHeads, Model
+from tokenmill.executors.builtin.models.network import DraftHeads, Network
 from tokenmill.job.sampling import Sampling
 
 _MAX_LOGITS = {"cuda": 2**27, "cpu": 2**23}
 
 
-class Sampler:
-    def __init__(self, model: Model, sampling: Sampling, device: torch.device) -> None:
+class TokenSampler:
+    def __init__(self, model: Network, sampling: Sampling, device: torch.device) -> None:
         self.max_lines = max(16, 1 << (_MAX_LOGITS[device.type] // model.vocab_size).bit_length() - 1)
         self._model, self._sampling, self._device = model, sampling, device
         self._wants_logprobs = sampling.logprobs or sampling.top_logprobs > 0 or sampling.uses("beam_width")

@@ -10,11 +10,11 @@ from tokenmill.executors.builtin import kernels
 from tokenmill.executors.builtin.decoding.draws import DraftInputs, PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.cache import Cache
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS, Graphs
-from tokenmill.executors.builtin.device.sampler import Sampler
+from tokenmill.executors.builtin.device.sampler import TokenSampler
 from tokenmill.executors.builtin.device.transfer import Download, upload
 from tokenmill.executors.builtin.kernels.operands import Batch, KvCache
-from tokenmill.executors.builtin.models.model import DraftHeads, Model
 from tokenmill.executors.builtin.models.mtp import MtpHead
+from tokenmill.executors.builtin.models.network import DraftHeads, Network
 from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS, KvNeed, Layout, Table
 from tokenmill.executors.builtin.scheduling.step import Step
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes
@@ -25,11 +25,11 @@ class Worker:
     """It starts with only the scratch page, which is enough to rehearse a step."""
 
     def __init__(
-        self, model: Model, heads: DraftHeads | None, layout: Layout, sampling: Sampling, device: torch.device
+        self, model: Network, heads: DraftHeads | None, layout: Layout, sampling: Sampling, device: torch.device
     ) -> None:
         self.model, self.heads, self.layout, self.device = model, heads, layout, device
         self.draft_depth = min(heads.depth, layout.max_drafts) if heads else 0
-        self.sampler = Sampler(model, sampling, device)
+        self.sampler = TokenSampler(model, sampling, device)
         self._lines = self._drawn = torch.empty(0, dtype=torch.int32, device=device)
         self._for_mtp: tuple[Step, Tensor, Tensor] | None = None  # the last step, all its hidden states, and `kept`
         self._usage_on_device = model.expert_usage

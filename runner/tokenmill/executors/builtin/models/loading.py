@@ -12,8 +12,8 @@ from tokenmill.executors.builtin.models.decoder import Decoder
 from tokenmill.executors.builtin.models.drafting import draft_source, medusa_depth
 from tokenmill.executors.builtin.models.loader import Loader
 from tokenmill.executors.builtin.models.medusa import MedusaHeads
-from tokenmill.executors.builtin.models.model import DraftHeads, Model
 from tokenmill.executors.builtin.models.mtp import MtpHead
+from tokenmill.executors.builtin.models.network import DraftHeads, Network
 from tokenmill.executors.builtin.models.precision import dtype_name, precision_of
 from tokenmill.executors.builtin.models.shard import Shard
 from tokenmill.executors.builtin.models.weights import EMBEDDINGS, HEAD, CheckpointWeights, RandomWeights, Weights
@@ -24,7 +24,7 @@ from tokenmill.executors.protocol import Setup
 _ROUTED_EMBEDDING_SPREAD = 8.0
 
 
-def load_model(setup: Setup, shard: Shard) -> tuple[Model, DraftHeads | None]:
+def load_model(setup: Setup, shard: Shard) -> tuple[Network, DraftHeads | None]:
     model, loader = _load_network(setup, shard)
     if draft_source(setup.engine) == "mtp":
         assert isinstance(model, Decoder) and loader is not None
@@ -34,7 +34,7 @@ def load_model(setup: Setup, shard: Shard) -> tuple[Model, DraftHeads | None]:
     return model, None
 
 
-def _load_network(setup: Setup, shard: Shard) -> tuple[Model, Loader | None]:
+def _load_network(setup: Setup, shard: Shard) -> tuple[Network, Loader | None]:
     engine, folder, device = setup.engine, setup.model.folder, shard.device
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     dtype = getattr(torch, dtype_name(setup.model_copy(update={"gpu_capability": capability})))

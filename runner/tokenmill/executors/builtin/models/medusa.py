@@ -8,7 +8,7 @@ from torch import Tensor
 from tokenmill.checkpoint.medusa import read_medusa_shape
 from tokenmill.executors.builtin.kernels.operands import Scaled
 from tokenmill.executors.builtin.models.linear import Linear, make_linear
-from tokenmill.executors.builtin.models.model import Model
+from tokenmill.executors.builtin.models.network import Network
 from tokenmill.executors.builtin.models.shard import Shard
 from tokenmill.executors.builtin.models.weights import CheckpointWeights, Weight
 
@@ -16,7 +16,7 @@ from tokenmill.executors.builtin.models.weights import CheckpointWeights, Weight
 class MedusaHeads:
     """A head is residual blocks and then a product with the vocabulary: its own, or the model's if it has none."""
 
-    def __init__(self, folder: Path, depth: int, model: Model, shard: Shard) -> None:
+    def __init__(self, folder: Path, depth: int, model: Network, shard: Shard) -> None:
         self.depth, self._model, self._shard = depth, model, shard
         shape, weights = read_medusa_shape(folder), CheckpointWeights(folder, shard.device)
 

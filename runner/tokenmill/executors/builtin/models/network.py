@@ -10,7 +10,7 @@ from tokenmill.executors.builtin.kernels.operands import Batch, DeltaCache, KvCa
 from tokenmill.executors.builtin.scheduling.layout import KvNeed, StateNeed
 
 
-class Model(Protocol):
+class Network(Protocol):
     vocab_size: int
     dtype: torch.dtype
     cache_needs: list[KvNeed | StateNeed]
