@@ -51,7 +51,7 @@ def test_samples_beams_and_preemption_on_each_kind_of_cache(model_type, tmp_path
     short = [{"stop_ids": list(range(384))}] * 40
     prompts, options = [[5]] * 40 + PROMPTS[2:6], short + [{"n": 4, "temperature": 1.0}] * 4
     lines, counters = complete(
-        model, prompts, sampling, options, kv_tokens=400 + 900 * ("qwen" in model_type), max_batch_tokens=64
+        model, prompts, sampling, options, kv_tokens=400 + 1600 * ("qwen" in model_type), max_batch_tokens=64
     )
     assert counters["preemptions"] > 0
     assert [line["num_reused_tokens"] for line in lines[40::4]] == [0, 96, 96, 96]
