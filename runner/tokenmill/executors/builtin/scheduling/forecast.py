@@ -67,7 +67,7 @@ class Forecast:
     def answer_tokens(self, max_tokens: Ints) -> Floats:
         """The mean length of answers with these limits."""
         by_pages = np.append(0, self._survival.cumsum()) * PAGE_TOKENS
-        return np.maximum(np.interp(max_tokens / PAGE_TOKENS, np.arange(len(by_pages)), by_pages), 1)
+        return np.asarray(np.interp(max_tokens / PAGE_TOKENS, np.arange(len(by_pages)), by_pages)).clip(1)
 
     def _estimate(self, num_generated: Ints, longest: int) -> None:
         count = min(longest // PAGE_TOKENS + 1, len(self._ended))

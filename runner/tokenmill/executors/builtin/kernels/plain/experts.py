@@ -58,10 +58,11 @@ def multiply(
     """
     count = len(inputs) if routes is None else routes.weights.numel()
     outputs = inputs.new_empty((count, matrices.values.shape[1] // (2 if activation else 1)), dtype=dtype)
+    widened = inputs.float()
     for expert, first, size in [(0, 0, count)] if routes is None else routes.tiles[routes.tiles[:, 2] > 0].tolist():
         pairs = torch.arange(count) if routes is None else routes.pairs[expert, first : first + size].long()
         sources = pairs // (count // len(inputs))
-        products = inputs[sources].float() @ _widen(matrices, expert)[:, : inputs.shape[1]].T
+        products = widened[sources] @ _widen(matrices, expert)[:, : inputs.shape[1]].T
         if scales is not None or matrices.factor != 1:
             products *= matrices.factor if scales is None else matrices.factor * scales[sources]
         if matrices.bias is not None:
