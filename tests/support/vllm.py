@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import shutil
 
 import pytest
 
@@ -35,6 +36,8 @@ def shared_vllm():
         return loaded[key]
 
     with pytest.MonkeyPatch.context() as patch:
+        if shutil.which("nvidia-smi"):  # this process loads several engines, and CUDA does not survive a fork
+            patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         patch.setattr(runtime, "load_llm", load_once)
         patch.setattr(runtime.VllmRuntime, "close", lambda self: None)
         yield
