@@ -9,6 +9,8 @@ HAS_GPU = shutil.which("nvidia-smi") is not None
 
 # Tests run side by side, and torch's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Tests start thousands of processes, each of which would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

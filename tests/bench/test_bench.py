@@ -90,7 +90,8 @@ def test_a_sample_keeps_the_jobs_columns_and_options(tmp_path):
     table = pa.table({"row": range(100), "ids": random_prompts(100), "error": [n % 7 + 1 for n in range(100)]})
     job = load_job(write_job(tmp_path, table, sampling={"max_tokens": {"column": "error"}}))
     sample = open_dataset(make_workload(job, WorkloadShape(requests=10), tmp_path).job)
-    assert dataclasses.replace(sample.layout, schema=None) == dataclasses.replace(open_dataset(job).layout, schema=None)
+    layouts = [dataclasses.replace(each.layout, schema=None, sources=None) for each in (sample, open_dataset(job))]
+    assert layouts[0] == layouts[1]  # but for the ids' type
     (window,) = sample.windows()
     assert window["source_row"].to_pylist() == sample_rows(100, 10).tolist()
 
@@ -100,7 +101,7 @@ def test_a_sample_keeps_the_jobs_columns_and_options(tmp_path):
     [
         (WorkloadShape(input_len=500, output_len=100), [], "do not fit"),
         (WorkloadShape(input_len=8, requests=10**12), [], "at most"),
-        (WorkloadShape(), ["vllm"], "choose from"),
+        (WorkloadShape(), ["sglang"], "choose from"),
         (WorkloadShape(), ["gptManagerBenchmark"], "needs a TensorRT engine folder"),
     ],
 )

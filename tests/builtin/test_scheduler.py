@@ -90,12 +90,12 @@ def audit(slots):
     assert pool.num_free == pool.capacity - len(set(mapped))
 
 
-def random_rows(random):
+def random_rows(random, most_samples):
     prefixes = [random.integers(3, 50, length) for length in (0, 16, 70, 100)]
     for number in range(40):
         prefix = prefixes[number // 10]
         prompt = np.append(prefix, random.integers(3, 50, random.choice([0, 1, 16, 25]) or int(number < 10)))
-        sampling = Sampling(n=int(random.choice([1, 1, 3, 30])), temperature=1)
+        sampling = Sampling(n=int(random.choice([1, 1, 3, most_samples])), temperature=1)
         yield Row(
             Request(
                 number, prompt.astype(np.int32), int(random.choice([1, 2, 17, 60], p=[0.05, 0.05, 0.1, 0.8])), sampling
@@ -122,7 +122,7 @@ def simulate(needs, seed):
     num_pages = layout.pages_alone(PAGES_PER_SLOT) * (1, 2, 20)[seed // 3 % 3] + 1
     slots = Slots(num_slots, layout, PagePool(num_pages))
     scheduler, device = Scheduler(slots, policy), TokenDevice(layout, num_pages, num_slots)
-    rows = list(random_rows(random))
+    rows = list(random_rows(random, 30 if num_pages > 200 and num_slots > 9 else 8))
     unfinished = {sequence for row in rows for sequence in row.sequences}
     for row in rows:
         scheduler.add(row)
@@ -174,7 +174,7 @@ def simulate(needs, seed):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_every_sequence_sees_its_own_context_whatever_is_shared_preempted_or_cancelled(model):
-    counters = [simulate(MODELS[model], seed) for seed in range(12)]
+    counters = [simulate(MODELS[model], seed) for seed in range(15)]
     for name in ("preemptions", "shared_tiles", "reused_tokens", "accepted_draft_tokens"):
         assert sum(counter[name] for counter in counters) > 30, name
 

@@ -129,8 +129,9 @@ def an_outage_gives_the_nodes_back_for_a_while(scene):
     scene.wait(lambda: "storage does not answer" in scene.log)
     hanging.unlink()
     scene.assert_verified(restarts=1)
-    times = [datetime.fromisoformat(scene.cluster.show(scene.id, field)) for field in ("SubmitTime", "EligibleTime")]
-    assert (times[1] - times[0]).seconds >= 20, scene.log  # Slurm by itself waits 11 s
+    (said,) = (line[:19] for line in scene.log.splitlines() if "storage does not answer" in line)
+    waited = datetime.fromisoformat(scene.cluster.show(scene.id, "EligibleTime")) - datetime.fromisoformat(said)
+    assert waited.total_seconds() >= 20, scene.log  # Slurm by itself waits 11 s
 
 
 @story

@@ -15,7 +15,7 @@ from tokenmill.executors.builtin.models.drafting import draft_source
 from tokenmill.executors.builtin.models.loading import load_model
 from tokenmill.executors.builtin.models.network import Network
 from tokenmill.executors.builtin.models.shard import Shard, join_shards
-from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, Layout, lay_out
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, CacheLayout, lay_out
 from tokenmill.executors.builtin.scheduling.scheduler import PRODUCT_TILE_TOKENS
 from tokenmill.executors.builtin.speculation.payoff import StepCost
 from tokenmill.executors.protocol import Limits, Setup
@@ -81,7 +81,7 @@ def start_engine(setup: Setup) -> Loaded:
     return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, free_tokens, step_cost)
 
 
-def _step_cost(setup: Setup, shard: Shard, model: Network, layout: Layout) -> StepCost:
+def _step_cost(setup: Setup, shard: Shard, model: Network, layout: CacheLayout) -> StepCost:
     """Call it while a GPU holds only the weights."""
     if shard.device.type == "cuda":
         return StepCost(layout, max(model.free_tokens, PRODUCT_TILE_TOKENS), torch.cuda.memory_allocated(shard.device))

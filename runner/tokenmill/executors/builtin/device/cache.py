@@ -8,13 +8,13 @@ from torch import Tensor
 
 from tokenmill.executors.builtin.kernels.operands import FP8, DeltaCache, KvCache, States
 from tokenmill.executors.builtin.models.network import Network
-from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, KvNeed, Layout, StateArray, Table
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, CacheLayout, KvNeed, StateArray, Table
 
 _COPY_BYTES = 2**26  # of pages at a time
 
 
 class Cache:
-    def __init__(self, model: Network, layout: Layout, num_pages: int, device: torch.device) -> None:
+    def __init__(self, model: Network, layout: CacheLayout, num_pages: int, device: torch.device) -> None:
         size = (num_pages, layout.page_bytes)
         if device.type == "cpu":
             self._pages = torch.from_numpy(np.zeros(size, np.uint8))  # unlike torch's, these take no memory until used

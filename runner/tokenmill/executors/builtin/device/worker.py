@@ -15,7 +15,7 @@ from tokenmill.executors.builtin.device.transfer import Download, upload
 from tokenmill.executors.builtin.kernels.operands import Batch, KvCache
 from tokenmill.executors.builtin.models.mtp import MtpHead
 from tokenmill.executors.builtin.models.network import DraftHeads, Network
-from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS, KvNeed, Layout, Table
+from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS, CacheLayout, KvNeed, Table
 from tokenmill.executors.builtin.scheduling.step import Step
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes
 from tokenmill.job.sampling import Sampling
@@ -25,7 +25,7 @@ class Worker:
     """It starts with only the scratch page, which is enough to rehearse a step."""
 
     def __init__(
-        self, model: Network, heads: DraftHeads | None, layout: Layout, sampling: Sampling, device: torch.device
+        self, model: Network, heads: DraftHeads | None, layout: CacheLayout, sampling: Sampling, device: torch.device
     ) -> None:
         self.model, self.heads, self.layout, self.device = model, heads, layout, device
         self.draft_depth = min(heads.depth, layout.max_drafts) if heads else 0

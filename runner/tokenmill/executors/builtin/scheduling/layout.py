@@ -75,7 +75,7 @@ class StateArray(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class CacheLayout:
     page_bytes: int
     places: dict[int, tuple[Table, int]]
     """For each attention layer: its table, and its first byte in a page."""
@@ -122,7 +122,7 @@ class Layout:
         return num_tokens // PAGE_TOKENS * (1 + len(self.window_tables)) + 2 * self.state_pages
 
 
-def lay_out(needs: Sequence[KvNeed | StateNeed], context: int, max_batch_tokens: int) -> Layout:
+def lay_out(needs: Sequence[KvNeed | StateNeed], context: int, max_batch_tokens: int) -> CacheLayout:
     attention = {index: need for index, need in enumerate(needs) if isinstance(need, KvNeed)}
     sliding = {index: need for index, need in attention.items() if 0 < need.window < context}
     if len(sliding) == len(attention):  # the main table is there in any case, as penalties read the tokens through it
@@ -150,7 +150,9 @@ def lay_out(needs: Sequence[KvNeed | StateNeed], context: int, max_batch_tokens:
     for count, size in items:
         arrays.append(StateArray(column, page_bytes // size, size))
         column += -(-count * len(states) // (page_bytes // size))
-    return Layout(page_bytes, places, main_columns, window, tuple(tables), tuple(arrays), column - first_state_column)
+    return CacheLayout(
+        page_bytes, places, main_columns, window, tuple(tables), tuple(arrays), column - first_state_column
+    )
 
 
 def _aligned(num_bytes: int) -> int:

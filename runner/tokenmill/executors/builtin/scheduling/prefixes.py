@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, Layout
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, CacheLayout
 from tokenmill.executors.builtin.scheduling.pages import Ints, PagePool
 
 _NO_PAGES = np.zeros(0, np.int32)
@@ -31,7 +31,7 @@ class Prefix(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, pool: PagePool, layout: Layout) -> None:
+    def __init__(self, pool: PagePool, layout: CacheLayout) -> None:
         self._pool, self._layout = pool, layout
         self._waiting: Counter[bytes] = Counter()  # for a model with states: the rows yet to start that have a page
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, Layout
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, CacheLayout
 from tokenmill.executors.builtin.scheduling.pages import SCRATCH_PAGE, Indices, Ints, PagePool
 from tokenmill.executors.builtin.scheduling.prefixes import Prefix
 from tokenmill.executors.builtin.scheduling.rows import Sequence
@@ -27,7 +27,7 @@ class Slots:
     it, and count as scheduled only once they are accepted, so there is nothing to undo for a wrong one.
     """
 
-    def __init__(self, count: int, layout: Layout, pool: PagePool) -> None:
+    def __init__(self, count: int, layout: CacheLayout, pool: PagePool) -> None:
         self.layout, self.pool = layout, pool
         self.sequences: dict[int, Sequence] = {}
         self.ticket = np.zeros(count, np.int64)  # order of admission; 0 where free. It tells a slot's tenants apart.

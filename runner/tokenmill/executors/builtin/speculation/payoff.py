@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, Layout
+from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, CacheLayout
 from tokenmill.executors.builtin.scheduling.step import Step
 
 LEAST_CHANCES = np.linspace(0.1, 0.9, 9)  # to choose from
@@ -20,7 +20,7 @@ _TIMED_STEPS, _TIMINGS_LAST_STEPS = 5, 512
 class StepCost:
     """A step's time, in units of what one more token adds to a large one."""
 
-    layout: Layout
+    layout: CacheLayout
     free_tokens: int
     """Reading the weights takes as long as the arithmetic of this many tokens."""
     weight_bytes: int

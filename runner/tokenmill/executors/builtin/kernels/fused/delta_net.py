@@ -8,7 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.executors.builtin.kernels.fused.layer import allocate, ceil_power_of_2, store_token, warps_for
+from tokenmill.executors.builtin.kernels.fused.layer import (
+    allocate,
+    ceil_power_of_2,
+    has_large_shared_memory,
+    store_token,
+    warps_for,
+)
 from tokenmill.executors.builtin.kernels.operands import PLAIN, Batch, DeltaCache, Form, Scaled
 from tokenmill.executors.builtin.scheduling import layout
 
@@ -49,9 +55,10 @@ def delta_rule(mixed: Tensor, gates: Tensor, rates: Tensor, biases: Tensor, batc
             mixed, gates, rates, biases, solvers, elapsed, batch.chunks, gates.stride(0), *heads
         )
         columns = min(dim, _RUN_COLUMNS)
+        can_prefetch = mixed.dtype != torch.float32 and has_large_shared_memory(mixed.device)
         _run[(len(batch.runs) * num_value_heads * (dim // columns),)](
             mixed, solvers, elapsed, outputs, batch.runs, *states, *heads, columns,
-            num_warps=_RUN_WARPS, num_stages=1 if mixed.dtype == torch.float32 else _RUN_STAGES,
+            num_warps=_RUN_WARPS, num_stages=_RUN_STAGES if can_prefetch else 1,
         )  # fmt: skip
     return outputs
 

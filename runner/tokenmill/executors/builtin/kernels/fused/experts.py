@@ -23,7 +23,7 @@ from tokenmill.executors.builtin.kernels.operands import Matrices, Routes
 _COUNTER_STRIDE = tl.constexpr(32)  # atomic additions to one line of the cache would wait for each other
 
 
-class Launch(NamedTuple):
+class ProductLaunch(NamedTuple):
     """A program makes `outputs` outputs for a tile's pairs, and walks `depth` inputs at a time."""
 
     outputs: int
@@ -33,14 +33,18 @@ class Launch(NamedTuple):
 
 
 @functools.cache
-def _launch(device: torch.device, dtype: torch.dtype, block: int, tile_size: int) -> Launch:
+def _launch(device: torch.device, dtype: torch.dtype, block: int, tile_size: int) -> ProductLaunch:
     """Timed on an H100."""
     depth = mxfp4.GROUP if dtype == torch.int16 else min(block or 128, 128 // dtype.itemsize)
     if not has_large_shared_memory(device) or dtype == torch.float32:
-        return Launch(64, depth, 4, 2)
+        return ProductLaunch(64, depth, 4, 2)
     if dtype.itemsize == 1 or dtype == torch.int16:
-        return Launch(128, depth, 4, 3) if tile_size >= 64 or dtype == torch.int16 else Launch(64, depth, 4, 4)
-    return Launch(*{128: (256, depth, 8, 4), 64: (128, depth, 8, 3)}.get(tile_size, (64, depth, 4, 4)))
+        return (
+            ProductLaunch(128, depth, 4, 3)
+            if tile_size >= 64 or dtype == torch.int16
+            else ProductLaunch(64, depth, 4, 4)
+        )
+    return ProductLaunch(*{128: (256, depth, 8, 4), 64: (128, depth, 8, 3)}.get(tile_size, (64, depth, 4, 4)))
 
 
 def _tile_size(pairs_per_expert: float) -> int:
