@@ -11,7 +11,7 @@ from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 from tokenmill.executors.builtin.scheduling.pages import Ints
 from tokenmill.executors.builtin.scheduling.slots import Slots
 
-Floats = NDArray[np.float64]
+Doubles = NDArray[np.float64]
 
 _MEMORY = 2048  # answers, after which older ones count half
 _NEVER = 2**30
@@ -40,7 +40,7 @@ class Forecast:
             self._ended /= 2
             self._stopped /= 2
 
-    def spare_pages(self, max_tokens: int) -> Floats:
+    def spare_pages(self, max_tokens: int) -> Doubles:
         """For each span up to the end of an answer of this length. The other methods go by the last call."""
         slots, layout, running = self._slots, self._layout, np.flatnonzero(self._slots.ticket)
         num_generated, limits = slots.num_generated[running], slots.max_tokens[running]
@@ -58,13 +58,13 @@ class Forecast:
         freed = used / max(held.sum(), 1) * (held @ (1 - chances))
         return np.asarray(slots.pool.num_free + freed - (chances * growth).sum(0))
 
-    def own_pages(self, num_prompt: int, num_generated: int, max_tokens: int) -> Floats:
+    def own_pages(self, num_prompt: int, num_generated: int, max_tokens: int) -> Doubles:
         """For each span, what a new sequence takes besides the full pages that it starts with."""
         chances, later = self._outlook(num_prompt, num_generated, max_tokens)
         main = later - (num_prompt + num_generated) // PAGE_TOKENS
         return np.asarray(chances * (main + self._layout.window_pages(main) + self._layout.state_pages))
 
-    def answer_tokens(self, max_tokens: Ints) -> Floats:
+    def answer_tokens(self, max_tokens: Ints) -> Doubles:
         """The mean length of answers with these limits."""
         by_pages = np.append(0, self._survival.cumsum()) * PAGE_TOKENS
         return np.asarray(np.interp(max_tokens / PAGE_TOKENS, np.arange(len(by_pages)), by_pages)).clip(1)
@@ -81,7 +81,7 @@ class Forecast:
 
     def _outlook(
         self, num_prompt: Ints | int, num_generated: Ints | int, max_tokens: Ints | int
-    ) -> tuple[Floats, Ints]:
+    ) -> tuple[Doubles, Ints]:
         """[..., span]: the chance of running at its start, and the main pages at its end."""
         at_start = num_generated + self._starts
         chances = self._survival.take(at_start // PAGE_TOKENS, mode="clip")

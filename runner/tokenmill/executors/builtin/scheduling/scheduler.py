@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.executors.builtin.scheduling.forecast import Floats, Forecast, pages_for
+from tokenmill.executors.builtin.scheduling.forecast import Doubles, Forecast, pages_for
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 from tokenmill.executors.builtin.scheduling.prefixes import Prefix, PrefixCache, page_digests
@@ -224,7 +224,7 @@ class Scheduler:
         num_tiles = max(2, math.ceil(pace / PRODUCT_TILE_TOKENS))
         return min(policy.max_batch_tokens, num_tiles * PRODUCT_TILE_TOKENS)
 
-    def _admit(self, spare_pages: Floats, room: int) -> Floats | None:
+    def _admit(self, spare_pages: Doubles, room: int) -> Doubles | None:
         """Start as much of the next cohort as fits, and return the pages that this takes or reserves."""
         cohort, layout = self._waiting[0], self._layout
         row, num_generated = cohort[0].row, len(cohort[0].tokens)
