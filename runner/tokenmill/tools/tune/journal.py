@@ -52,7 +52,7 @@ def describe_conditions(workload: Workload, num_gpus: int) -> str:
     job = workload.job.model_dump(
         mode="json", exclude={"slurm": True, "tune": True, "input": {"path"}, "output": {"path"}}
     )
-    dataset = open_dataset(workload.job)
-    files = [(file.name, stamp.size, stamp.version) for file, stamp in zip(dataset.files, dataset.stamps, strict=True)]
+    # By their bytes, as each search writes its workload afresh.
+    files = [hashlib.sha256(Path(file.path).read_bytes()).hexdigest() for file in open_dataset(workload.job).files]
     facts = [job, workload.description, files, num_gpus]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
