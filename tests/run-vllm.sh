@@ -21,4 +21,4 @@ fi
 "$venv/bin/pip" install --quiet --disable-pip-version-check --no-warn-conflicts --editable '.[local]'
 
 export VLLM_CPU_OMP_THREADS_BIND=nobind # or each worker would claim cores of its own
-OMP_NUM_THREADS=1 "$venv/bin/pytest" -q --timeout 0 tests/executors/test_{contract,rollouts,vllm_jobs}.py -m slow -k vllm "$@"
+OMP_NUM_THREADS=1 "$venv/bin/pytest" -q --timeout 0 tests/executors/test_{contract,rollouts,vllm_jobs,vllm_sharded}.py -m slow -k vllm "$@"
