@@ -17,7 +17,7 @@ import pyarrow as pa
 from tokenmill.checkpoint.locate import locate_model
 from tokenmill.executors import builtin
 from tokenmill.executors.batches import REQUESTS
-from tokenmill.executors.builtin.scheduling.scheduler import Drafting, Drafts
+from tokenmill.executors.builtin.scheduling.drafts import Drafting, Drafts
 from tokenmill.executors.builtin.speculation.speculator import Speculator
 from tokenmill.executors.protocol import Setup
 from tokenmill.job.engine import Engine

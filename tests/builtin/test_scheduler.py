@@ -1,14 +1,18 @@
 """Seeded random workloads through the scheduler and the page allocator, on a device that only remembers tokens."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from tokenmill.executors.batches import Request
+from tokenmill.executors.builtin.scheduling.drafts import Drafting, Drafts
+from tokenmill.executors.builtin.scheduling.forecast import Forecast
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, KvNeed, StateNeed, lay_out
 from tokenmill.executors.builtin.scheduling.pages import SCRATCH_PAGE, PagePool
 from tokenmill.executors.builtin.scheduling.prefixes import page_digests
 from tokenmill.executors.builtin.scheduling.rows import Row
-from tokenmill.executors.builtin.scheduling.scheduler import Drafting, Drafts, Policy, Scheduler
+from tokenmill.executors.builtin.scheduling.scheduler import Policy, Scheduler
 from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.step import build_step
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes, decoding_tiles
@@ -214,6 +218,12 @@ def test_sequences_that_start_at_different_times_fit_in_fewer_pages_than_their_f
         for optimistic in (False, True)
     )
     assert cautious[:, 0].max() == 479 // 20 < hopeful[:, 0].max()
+
+
+def test_steps_with_no_free_slot_make_no_forecast():
+    with mock.patch.object(Forecast, "spare_pages", autospec=True, side_effect=Forecast.spare_pages) as forecast:
+        steps = steps_of([FULL], 4000, Policy(4096), 16, 50, 128)
+    assert (len(steps), forecast.call_count) == (100, 2)
 
 
 def test_idle_pages_are_found_until_evicted_and_the_last_go_first():

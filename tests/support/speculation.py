@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.models import TINY_VOCAB_SIZE
-from tokenmill.executors.builtin.scheduling.scheduler import Drafting, Drafts
+from tokenmill.executors.builtin.scheduling.drafts import Drafting, Drafts
 from tokenmill.executors.builtin.speculation.speculator import Speculator
 
 OPTIONS = [

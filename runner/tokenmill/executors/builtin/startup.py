@@ -16,7 +16,7 @@ from tokenmill.executors.builtin.models.loading import load_model
 from tokenmill.executors.builtin.models.network import Network
 from tokenmill.executors.builtin.models.shard import Shard, join_shards
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, CacheLayout, lay_out
-from tokenmill.executors.builtin.scheduling.scheduler import PRODUCT_TILE_TOKENS
+from tokenmill.executors.builtin.scheduling.pace import PRODUCT_TILE_TOKENS
 from tokenmill.executors.builtin.speculation.payoff import StepCost
 from tokenmill.executors.protocol import Limits, Setup
 from tokenmill.job.engine import Engine

@@ -14,6 +14,7 @@ from tokenmill.executors.builtin.decoding.completions import completion_lines
 from tokenmill.executors.builtin.decoding.draws import Drawn, Floats, PromptLines, SampleInputs
 from tokenmill.executors.builtin.decoding.planner import DrawPlanner
 from tokenmill.executors.builtin.decoding.stops import Stops
+from tokenmill.executors.builtin.scheduling.admission import can_hold
 from tokenmill.executors.builtin.scheduling.pages import Indices
 from tokenmill.executors.builtin.scheduling.rows import Row
 from tokenmill.executors.builtin.scheduling.scheduler import Prefill, Scheduler
@@ -52,7 +53,7 @@ class RequestTracker:
         room = max(1, self._kv_tokens - len(request.input_ids))
         is_cramped = request.max_tokens > room and request.sampling.beam_width == 1
         row = Row(dataclasses.replace(request, max_tokens=room) if is_cramped else request, is_cramped)
-        if not self._scheduler.can_hold(row):
+        if not can_hold(self._slots, row):
             self.lines.append(self._does_not_fit(row))
             return
         if self._grammars is not None:

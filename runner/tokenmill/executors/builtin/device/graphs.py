@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.executors.builtin.device.transfer import upload
+from tokenmill.executors.builtin.scheduling.pace import PRODUCT_TILE_TOKENS
 from tokenmill.executors.builtin.scheduling.pages import Ints
-from tokenmill.executors.builtin.scheduling.scheduler import PRODUCT_TILE_TOKENS
 
 MAX_GRAPH_TOKENS = 2048
 MAX_GRAPHS = 96

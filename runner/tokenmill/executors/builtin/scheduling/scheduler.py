@@ -1,23 +1,21 @@
 """Chooses each step's work: a token for every sequence that is decoding, then as much prefill as fits."""
 
-import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenmill.executors.builtin.scheduling.forecast import Doubles, Forecast, pages_for
+from tokenmill.executors.builtin.scheduling.admission import Admission
+from tokenmill.executors.builtin.scheduling.drafts import Drafting, schedule_drafts
+from tokenmill.executors.builtin.scheduling.forecast import Forecast
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.pace import paced_tokens
 from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 from tokenmill.executors.builtin.scheduling.prefixes import Prefix, PrefixCache, page_digests
 from tokenmill.executors.builtin.scheduling.rows import Row, Sequence
 from tokenmill.executors.builtin.scheduling.slots import Slots
 
-PRODUCT_TILE_TOKENS = 128  # a GPU's matrix product costs as much for a part of this many tokens as for all
 _LEAST_SNAPSHOT_SAVING = 64  # tokens
 
 
@@ -47,22 +45,6 @@ class Prefill:
         return self.end == len(self.tokens)
 
 
-class Drafts(NamedTuple):
-    """[sequence, draft]"""
-
-    tokens: Ints
-    chances: NDArray[np.float64]
-    """That a draft is right, and all before it; 0 where there is none."""
-
-
-class Drafting(NamedTuple):
-    """A step that drafts takes only sequences with no token in flight."""
-
-    propose: Callable[[Indices], Drafts]
-    by_halves: bool = False
-    """It takes half of them, so that the device has the other half to work on while the host records these."""
-
-
 class Scheduler:
     """Rows start in order. When pages run out the youngest sequence is preempted, so the oldest always finishes."""
 
@@ -85,38 +67,19 @@ class Scheduler:
         if self._takes_snapshots:
             self._prefixes.expect(row.page_digests)
 
-    def can_hold(self, row: Row) -> bool:
-        """Whether the row could finish with the engine to itself. Samples take turns, but beams run together."""
-        layout, num_prompt = self._layout, len(row.request.input_ids)
-        num_pages = int(pages_for(num_prompt, row.request.max_tokens))
-        if not row.is_beam_search:
-            return layout.pages_alone(num_pages) <= self._pool.capacity
-        width, num_common = len(row.sequences), num_prompt // PAGE_TOKENS
-        needed = layout.pages_alone(num_common) + width * layout.own_pages(num_pages - num_common)
-        return width <= len(self.slots.ticket) and needed <= self._pool.capacity
-
     def schedule(self, drafting: Drafting | None = None) -> tuple[Indices, list[Prefill]]:
         """The slots that decode and the prefills. All of it now counts as scheduled."""
         if self._layout.window_tables:
             self.slots.slide_windows()
-        decoding, prefills = self._schedule_decoding(drafting), list[Prefill]()
-        num_drafts = self._schedule_drafts(decoding, drafting.propose(decoding)) if drafting and len(decoding) else 0
-        if not self._waiting and not self._prefilling:
-            return decoding, prefills
-        spare_pages = self._forecast.spare_pages(self._waiting[0][0].row.request.max_tokens if self._waiting else 0)
-        step_tokens = self.policy.max_batch_tokens if drafting else self._pace()  # drafts take the free tokens
-        room = step_tokens - len(decoding) - num_drafts
-        while room > 0:
-            if not self._prefilling:
-                if not self._waiting or (claimed := self._admit(spare_pages, room)) is None:
-                    break
-                spare_pages -= claimed
-            if prefill := self._schedule_prefill(room):
-                prefills.append(prefill)
-                room -= prefill.end - prefill.start
-            if self._prefilling:
-                break
-        return decoding, prefills
+        decoding = self._schedule_decoding(drafting)
+        num_tokens = len(decoding)
+        if drafting and num_tokens:
+            room = self.policy.max_batch_tokens - num_tokens
+            num_drafts = schedule_drafts(self.slots, decoding, drafting.propose(decoding), room)
+            self.counters["draft_tokens"] += num_drafts
+            num_tokens += num_drafts
+        # Drafts take the free tokens that a pace would fill.
+        return decoding, self._schedule_prefills(num_tokens, is_paced=self.policy.chunked_prefill and not drafting)
 
     def take_restores(self) -> list[tuple[int, int]]:
         """The pages to copy before the step that was just scheduled."""
@@ -149,35 +112,12 @@ class Scheduler:
                     (2 * np.arange(len(decoding)) < len(slots.sequences)) | slots.options["is_beam"][decoding]
                 ]
             growing = decoding[slots.num_scheduled[decoding] == slots.num_pages[decoding] * PAGE_TOKENS]
-            if self._can_grow(growing):
+            if slots.can_add_page(growing):
                 break
             self._preempt(slots.sequences[int(slots.ticket.argmax())])
         slots.add_page(growing)
         slots.num_scheduled[decoding] += 1
         return decoding
-
-    def _schedule_drafts(self, decoding: Indices, drafts: Drafts) -> int:
-        """The likeliest that fit in the step, the answer and the free pages. Returns their number."""
-        slots, room = self.slots, self.policy.max_batch_tokens - len(decoding)
-        scheduled, (_, depth) = slots.num_scheduled[decoding], drafts.tokens.shape
-        limits = slots.num_prompt[decoding] + slots.max_tokens[decoding] - scheduled - 1
-        limits[slots.options["is_beam"][decoding]] = 0
-        chances = np.where(np.arange(depth) < limits[:, None], drafts.chances, 0).ravel()
-        chosen = np.flatnonzero(chances)
-        if len(chosen) > room:
-            chosen = chosen[np.argpartition(-chances[chosen], room)[:room]]
-        counts = np.bincount(chosen // depth, minlength=len(decoding))
-        spare = slots.num_pages[decoding] * PAGE_TOKENS - scheduled
-        if self._can_grow(growing := decoding[counts > spare]):
-            slots.add_page(growing)
-        else:
-            counts = np.minimum(counts, spare)
-        slots.num_drafts[decoding], slots.drafts[decoding, :depth] = counts, drafts.tokens
-        self.counters["draft_tokens"] += (num_drafts := int(counts.sum()))
-        return num_drafts
-
-    def _can_grow(self, slots: Indices) -> bool:
-        return len(slots) * (1 + len(self._layout.window_tables)) <= self._pool.num_free
 
     def _preempt(self, victim: Sequence) -> None:
         """Its token in flight is lost, and drawn again later from the same noise. A beam search starts over."""
@@ -198,62 +138,40 @@ class Scheduler:
         if self._prefilling and self._prefilling[0].slot is None:
             self._prefilling = []
 
-    def _pace(self) -> int:
-        """The tokens that this step should have.
+    def _schedule_prefills(self, num_taken: int, is_paced: bool) -> list[Prefill]:
+        slots, policy, prefills, admission = self.slots, self.policy, list[Prefill](), None
+        if self._waiting and slots.num_free:
+            admission = Admission(slots, self._forecast, self._waiting[0][0].row, policy.free_tokens)
+        elif not self._prefilling:
+            return prefills
+        pace = paced_tokens(slots, self._forecast, self.num_waiting, policy.free_tokens) if is_paced else None
+        room = min(policy.max_batch_tokens, pace or policy.max_batch_tokens) - num_taken
+        while room > 0 and (self._prefilling or (admission and self._waiting and self._admit(admission, room))):
+            if prefill := self._schedule_prefill(room):
+                prefills.append(prefill)
+                room -= prefill.end - prefill.start
+            if self._prefilling:
+                break
+        return prefills
 
-        Where a full batch leaves a step's tokens free, prompts go in no faster than keeps it full: a prompt's worth for
-        each answer's worth. Every step then carries some, and sequences start at different times.
-        """
-        slots, policy, running = self.slots, self.policy, np.flatnonzero(self.slots.ticket)
-        if not (policy.free_tokens and policy.chunked_prefill and len(running)):
-            return policy.max_batch_tokens
-        answer_tokens = self._forecast.answer_tokens(slots.max_tokens[running]).mean()
-        prompt_tokens = np.maximum(slots.num_prompt[running] - slots.num_borrowed[running] * PAGE_TOKENS, 0).mean()
-        half_grown, grown = (
-            self._layout.own_pages(math.ceil((prompt_tokens + answer_tokens * share) / PAGE_TOKENS))
-            for share in (0.5, 1)
-        )
-        full_batch = min(len(slots.ticket), self._pool.capacity / half_grown)
-        if full_batch >= policy.free_tokens:
-            return policy.max_batch_tokens
-        pace = len(running) + full_batch * prompt_tokens / answer_tokens
-        # There is no call to hold rows back if all fit at once, or if answers end at different times by themselves.
-        all_fit = len(running) + self.num_waiting <= min(len(slots.ticket), self._pool.capacity / grown)
-        if all_fit or answer_tokens < 0.95 * slots.max_tokens[running].mean():
-            pace = max(pace, policy.free_tokens)
-        num_tiles = max(2, math.ceil(pace / PRODUCT_TILE_TOKENS))
-        return min(policy.max_batch_tokens, num_tiles * PRODUCT_TILE_TOKENS)
-
-    def _admit(self, spare_pages: Doubles, room: int) -> Doubles | None:
-        """Start as much of the next cohort as fits, and return the pages that this takes or reserves."""
-        cohort, layout = self._waiting[0], self._layout
+    def _admit(self, admission: Admission, room: int) -> bool:
+        """Start as much of the next cohort as fits, and return whether any did."""
+        cohort = self._waiting[0]
         row, num_generated = cohort[0].row, len(cohort[0].tokens)
-        num_prompt = len(row.request.input_ids)
-        length = num_prompt + num_generated
+        length = len(row.request.input_ids) + num_generated
         reusable = row.first_logits if row.needs_prompt_scores else length - 1  # the cache holds no logits
         digests = row.page_digests[: reusable // PAGE_TOKENS] if self.policy.prefix_reuse else []
         prefix = self._prefixes.find(digests)
-        num_cached, num_full = len(prefix.main), length // PAGE_TOKENS
-        if not self.policy.chunked_prefill and not num_generated and length - num_cached * PAGE_TOKENS > room:
-            return None
-
-        idle_pages = sum(int(np.count_nonzero(self._pool.holders[pages] == 0)) for pages in prefix)
-        common_pages = idle_pages + num_full - num_cached + int(layout.window_pages(num_full - num_cached))
-        own_pages = self._forecast.own_pages(num_prompt, num_generated, row.request.max_tokens)
-        spare_pages[0] = min(spare_pages[0], self._pool.num_free)
-        fitting = ((spare_pages - common_pages) / np.maximum(own_pages, 1e-6)).min()
-        count = min(len(cohort), self.slots.num_free, math.floor(fitting))
-        fewest = len(cohort) if row.is_beam_search else 1
-        if (count < fewest and self.slots.sequences) or self._would_waste_a_tile(spare_pages.min()):
-            return None
-        count = max(count, fewest)
-
+        if not self.policy.chunked_prefill and not num_generated and length - len(prefix.main) * PAGE_TOKENS > room:
+            return False
+        if not (count := admission.admit(cohort, prefix)):
+            return False
         self._prefilling, cohort[:] = cohort[:count], cohort[count:]
         if not cohort:
             self._waiting.popleft()
         self.num_waiting -= count
         self._start(row, prefix, digests)
-        return common_pages + count * own_pages
+        return True
 
     def _start(self, row: Row, prefix: Prefix, digests: list[bytes]) -> None:
         start, is_new = len(prefix.main) * PAGE_TOKENS, row.started_at is None
@@ -269,14 +187,6 @@ class Scheduler:
         slots = self.slots.occupy(self._prefilling, prefix)
         if len(prefix.snapshot):
             self._restores.append((prefix.snapshot, self.slots.state_pages(slots[0])))
-
-    def _would_waste_a_tile(self, spare_pages: float) -> bool:
-        """Whether the batch is a whole number of tiles, two or more, and spare pages would not half fill another."""
-        num_tiles, rest = divmod(len(self.slots.sequences), PRODUCT_TILE_TOKENS)
-        if num_tiles < 2 or rest or len(self.slots.sequences) < self.policy.free_tokens:
-            return False
-        pages_per_tile = (self._pool.capacity - spare_pages) / num_tiles
-        return spare_pages < pages_per_tile / 2
 
     def _schedule_prefill(self, room: int) -> Prefill | None:
         """The next part of it, unless the windows have no pages for any."""

@@ -107,6 +107,9 @@ class Slots:
         self._free.append(slot)
         return sequence
 
+    def can_add_page(self, slots: Indices) -> bool:
+        return len(slots) * (1 + len(self.layout.window_tables)) <= self.pool.num_free
+
     def add_page(self, slots: Indices) -> None:
         """In every table."""
         self._map_new(slots[:, None], np.hstack([self.num_pages[slots, None], self._ring(self.num_pages[slots])]))

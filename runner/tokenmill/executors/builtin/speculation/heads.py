@@ -4,8 +4,9 @@ import numpy as np
 
 from tokenmill.executors.builtin.decoding.draws import DraftInputs, Floats
 from tokenmill.executors.builtin.decoding.planner import noise_keys
+from tokenmill.executors.builtin.scheduling.drafts import Drafts
 from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
-from tokenmill.executors.builtin.scheduling.scheduler import Drafts, Prefill
+from tokenmill.executors.builtin.scheduling.scheduler import Prefill
 from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.step import Readout, Step
 from tokenmill.executors.builtin.speculation.acceptance import Acceptance

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from tokenmill.executors.builtin.scheduling.drafts import Drafts
 from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 from tokenmill.executors.builtin.scheduling.rows import Row
-from tokenmill.executors.builtin.scheduling.scheduler import Drafts
 from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.tiles import cut_runs
 from tokenmill.executors.builtin.speculation.acceptance import Acceptance

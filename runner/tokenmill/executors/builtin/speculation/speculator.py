@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from tokenmill.executors.builtin.scheduling.drafts import Drafting, Drafts
 from tokenmill.executors.builtin.scheduling.pages import Indices
-from tokenmill.executors.builtin.scheduling.scheduler import Drafting, Drafts
 from tokenmill.executors.builtin.scheduling.slots import Slots
 from tokenmill.executors.builtin.scheduling.step import Readout, Step
 from tokenmill.executors.builtin.speculation.payoff import LEAST_CHANCES, Payoff
