@@ -2,5 +2,4 @@
 engine:
   backend: tensorrt
   tensor_parallel: 8   # held against the engine, which states its own
-  mode: orchestrator
   kv_fraction: 0.9

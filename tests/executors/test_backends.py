@@ -5,6 +5,7 @@ import pytest
 
 from support.data import make_job
 from support.jobs import environment, write_bare_model
+from support.models import with_config
 from support.requests import inspect, setup_for
 from support.tensorrt import EARLY_1_3, LATE_1_3, MIDDLE_1_3, RELEASE_1_2, RELEASE_1_4, RELEASES, write_engine
 from tokenmill.checkpoint.locate import locate_model
@@ -47,6 +48,13 @@ def test_auto_falls_back_to_builtin_for_a_job_that_only_it_can_run(standin, tiny
     assert choice(tiny_model, True, scoring) == ("builtin", "trtllm cannot honour sampling.prompt_logprobs")
     assert chosen(tiny_model, True, gpu_memory_gb=20) == "builtin"
     assert chosen(tiny_model, True, scoring, pipeline_parallel=2) == "trtllm"  # neither can, and trtllm will say why
+
+
+def test_auto_passes_over_a_tensorrt_llm_that_does_not_know_the_model(standin, tiny_model, tmp_path):
+    standin()
+    model = with_config(tiny_model, tmp_path, model_type="mistral", architectures=["MistralForCausalLM"])
+    assert choice(model, True) == ("builtin", "TensorRT-LLM 1.2.1 does not know the model's architecture")
+    assert chosen(model, True, pipeline_parallel=2) == "trtllm"  # nothing else here has pipelines
 
 
 @pytest.mark.parametrize(

@@ -13,33 +13,57 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
+from safetensors.numpy import save_file
 
 from support.jobs import read_rows
 from support.models import SMOLLM, save_tiny_model
 from support.slurm import open_mpi  # noqa: F401
-from support.tensorrt import RELEASES, copy_standin
+from support.tensorrt import LATE_1_3, MIDDLE_1_3, RELEASES, copy_standin
 from tokenmill.checkpoint.locate import locate_model
 from tokenmill.cluster.placement import RankHost
+from tokenmill.executors.tensorrt_llm.installation import find_installation
 from tokenmill.job.engine import Engine
 from tokenmill.job.load import load_job
 from tokenmill.runtime.resolve import resolve
 
 ROOT = Path(__file__).parents[2]
-# The others name engine folders or Medusa heads, and other tests hold them against those.
-JOBS = [path for path in sorted(ROOT.glob("jobs/**/*.yaml")) if load_job(path).engine.backend == "auto"]
+JOBS = sorted({*ROOT.glob("jobs/**/*.yaml")} - {*ROOT.glob("jobs/tensorrt/*.yaml")})  # those that name a checkpoint
 # Of the packages that TensorRT-LLM brings, those that tokenmill uses, or that bound one which it does.
 BROUGHT = {"datasets", "llguidance", "numpy", "transformers"}
 
 
-@pytest.mark.parametrize("release", RELEASES)
-def test_auto_finds_a_backend_for_every_example_job(standin, tiny_model, release):
+def on_model(path, model, tmp_path):
+    """Settings that leave the job's backend to `auto`, on this model, with Medusa heads to match if it has any."""
+    settings = ["engine.backend=auto", f"engine.model={model}"]
+    if load_job(path).engine.medusa_heads:
+        block = {"weight": np.zeros((64, 64), np.float32), "bias": np.zeros(64, np.float32)}
+        heads = {f"{head}.0.linear.{name}": values for head in range(4) for name, values in block.items()}
+        save_file(heads, tmp_path / "heads.safetensors")
+        settings.append(f"engine.medusa_heads={tmp_path}")
+    return settings
+
+
+def backend_on_gpus(path, settings):
+    job = load_job(path, [*settings, "engine.device=cuda"])
+    return resolve(job, [RankHost.here("cpu")], overwrite=True).setup.engine.backend
+
+
+@pytest.mark.parametrize("release", [*RELEASES, MIDDLE_1_3])
+def test_auto_finds_a_backend_for_every_example_job(standin, tiny_model, tmp_path, release):
     standin(release)
-    jobs = {path.stem: load_job(path, [f"engine.model={tiny_model}", "engine.device=cuda"]) for path in JOBS}
-    hosts = [RankHost.here("cpu")]
-    backends = {name: resolve(job, hosts, overwrite=True).setup.engine.backend for name, job in jobs.items()}
-    assert (backends["quickstart"], backends["rl-rollouts"], backends["labels"]) == ("trtllm", "trtllm", "builtin")
+    backends = {path.stem: backend_on_gpus(path, on_model(path, tiny_model, tmp_path)) for path in JOBS}
+    scoring = {"distillation", "multiple-choice", "teacher-logprobs"} if find_installation().has_cpp_sampler else ()
+    assert backends == dict.fromkeys(backends, "trtllm") | dict.fromkeys(["labels", "medusa", *scoring], "builtin")
+
+
+@pytest.mark.parametrize("name", ["tp8", "two-nodes"])
+def test_a_release_without_engines_runs_an_engines_job_on_its_checkpoint(standin, tiny_model, tmp_path, name):
+    standin(LATE_1_3)
+    path = ROOT / f"jobs/tensorrt/{name}.yaml"
+    assert backend_on_gpus(path, [*on_model(path, tiny_model, tmp_path), f"engine.tokenizer={tiny_model}"]) == "trtllm"
 
 
 def published_pins(release):
@@ -112,7 +136,7 @@ def test_every_example_job_runs_beside_the_releases_own_pins(open_mpi, small_mod
 
     for path in JOBS:
         settings = [f"output.path={tmp_path / path.stem}", "input.limit=2"]
-        settings += [f"engine.model={small_model}"] * (path.stem != "labels")
+        settings += on_model(path, SMOLLM if path.stem == "labels" else small_model, tmp_path)
         if (sampling := load_job(path).sampling).uses("max_tokens") and sampling.max_tokens > 64:
             settings.append("sampling.max_tokens=8")
         findings = tokenmill("check", path, "--json", settings=[*settings, "engine.device=cuda"])

@@ -3,12 +3,12 @@
 import importlib
 import json
 import logging
-import shutil
 import time
 
 import pytest
 
 from support.jobs import random_prompts
+from support.models import with_config
 from support.requests import generate, inspect, open_driver, setup_for
 from support.tensorrt import (
     EAGLE,
@@ -116,9 +116,10 @@ def test_a_rows_negative_length_penalty_is_its_error(standin, tiny_engine):
     assert [line["error_code"] for line in lines] == ["bad_option", None]
 
 
-def test_constraints_are_refused_where_a_request_can_be_paused(either):
-    with pytest.raises(InvalidJob, match=r"sampling\.regex: .*guaranteed_no_evict"):
-        inspect(either({"regex": "a+"}, scheduler_policy="max_utilization"))
+@pytest.mark.parametrize("option", [{"regex": "a+"}, {"seed": 7}], ids=str)
+def test_constraints_and_seeds_are_refused_where_a_request_can_be_paused(either, option):
+    with pytest.raises(InvalidJob, match=rf"^sampling\.{next(iter(option))}: .*guaranteed_no_evict$"):
+        inspect(either(option | {"temperature": 1}, scheduler_policy="max_utilization"))
 
 
 def test_time_spent_waiting_is_not_held_against_a_row(either, monkeypatch):
@@ -247,6 +248,17 @@ def test_penalties_on_an_engine_are_refused_with_the_way_out(tiny_engine):
         inspect(setup_for(tiny_engine, ENDLESS | {"frequency_penalty": 0.1}))
 
 
+@pytest.mark.parametrize("release", [RELEASE_1_2, RELEASE_1_4])
+def test_penalties_with_beams_are_refused_with_ways_out_that_work(standin, tiny_model, tiny_engine, release):
+    standin(release)
+    beams, penalty = ENDLESS | {"beam_width": 2}, {"repetition_penalty": 1.2}
+    model, backend = (tiny_engine, "tensorrt") if release == RELEASE_1_2 else (tiny_model, "trtllm")
+    with pytest.raises(InvalidJob, match=r"^sampling.repetition_penalty: .*remove it, or run .*checkpoint on builtin$"):
+        inspect(setup_for(model, beams | penalty, backend=backend))
+    assert inspect(setup_for(model, beams, backend=backend)).world_size == 1
+    assert inspect(setup_for(tiny_model, beams | penalty, backend="builtin")).world_size == 1
+
+
 @pytest.mark.parametrize(
     ("sampling", "sampler"),
     [
@@ -265,9 +277,8 @@ def test_the_cpp_sampler_takes_its_memory_only_from_jobs_that_need_it(llm_args, 
 @pytest.mark.parametrize("release", [RELEASE_1_2, LATE_1_3])
 def test_a_hybrid_model_loads_without_block_reuse(standin, tiny_model, tmp_path, release):
     standin(release)
-    config = shutil.copytree(tiny_model, tmp_path / "hybrid") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"hybrid_override_pattern": "M*"}))
-    (line,) = generate(setup_for(config.parent, ENDLESS, backend="trtllm"), PROMPTS[:1])
+    hybrid = with_config(tiny_model, tmp_path, hybrid_override_pattern="M*")
+    (line,) = generate(setup_for(hybrid, ENDLESS, backend="trtllm"), PROMPTS[:1])
     assert line["finish_reason"] == "length"
 
 

@@ -1,10 +1,8 @@
 """What the vllm backend decides before it loads, which needs no vLLM."""
 
-import json
-import shutil
-
 import pytest
 
+from support.models import with_config
 from support.requests import inspect, setup_for
 from tokenmill.errors import InvalidJob
 from tokenmill.executors import vllm
@@ -12,12 +10,6 @@ from tokenmill.executors.backends import get_backend
 from tokenmill.executors.vllm.arguments import llm_arguments
 
 TEMPERED = {"temperature": 0.5, "logprobs": True, "tempered_logprobs": True}
-
-
-def with_config(model, folder, **changes):
-    config = shutil.copytree(model, folder / "model") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    return config.parent
 
 
 def test_auto_takes_it_only_for_a_job_that_nothing_else_can_run(tiny_model, tmp_path, standin, monkeypatch):

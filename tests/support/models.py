@@ -1,5 +1,8 @@
 """Small random models, saved as real checkpoints."""
 
+import json
+import shutil
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_VOCAB_SIZE = 384
 TINY_EOS_ID = 2
@@ -31,6 +34,13 @@ def save_tiny_model(folder, model_type="llama", *, with_tokenizer=True, **settin
     if with_tokenizer:
         save_tiny_tokenizer(folder)
     return folder
+
+
+def with_config(model, folder, **changes):
+    """A copy of the model in `folder`, with these changes to its config."""
+    config = shutil.copytree(model, folder / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return config.parent
 
 
 def save_random(folder, model_class, config):

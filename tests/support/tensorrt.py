@@ -39,8 +39,9 @@ def copy_standin(folder, release):
     (package / "version.py").write_text(f'__version__ = "{release}"\n')
     if release not in (RELEASE_1_2, EARLY_1_3):
         shutil.rmtree(package / "_tensorrt_engine")
-    for name, source in _SAMPLER_SOURCES[release].items():
-        path = package / "_torch" / "pyexecutor" / name
+    sources = {f"pyexecutor/{name}": source for name, source in _SAMPLER_SOURCES[release].items()}
+    for name, source in (sources | {"models/modeling_llama.py": '@register_auto_model("LlamaForCausalLM")'}).items():
+        path = package / "_torch" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(source)
     return folder

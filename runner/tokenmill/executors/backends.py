@@ -28,19 +28,26 @@ def choose_backend(setup: Setup) -> tuple[str, str]:
         return setup.engine.backend, "the job names it"
     if setup.model.is_tensorrt:
         return "tensorrt", "the model is a TensorRT engine folder"
-    if setup.gpu_capability is None:
-        candidates, reason = ["builtin"], "the model is a checkpoint and runs on the CPU"
-    elif find_installation() is None:
-        candidates, reason = ["builtin"], "the model is a checkpoint and TensorRT-LLM is not installed"
-    else:
-        candidates, reason = ["trtllm", "builtin"], "the model is a checkpoint, and TensorRT-LLM and a GPU are present"
-    first, *others = candidates + ["vllm"] * vllm.is_installed()
+    (first, *others), reason = _candidates(setup)
     if others and (refusal := _refusal(setup, first)):
         for other in others:
             if not _refusal(setup, other):
                 keys = ", ".join(line.partition(":")[0] for line in refusal.splitlines())
                 return other, f"{first} cannot honour {keys}"
     return first, reason
+
+
+def _candidates(setup: Setup) -> tuple[list[str], str]:
+    """The backends for a checkpoint, best first, and why that one is first."""
+    others = ["builtin"] + ["vllm"] * vllm.is_installed()
+    if setup.gpu_capability is None:
+        return others, "the model is a checkpoint and runs on the CPU"
+    if (installation := find_installation()) is None:
+        return others, "the model is a checkpoint and TensorRT-LLM is not installed"
+    if not any(map(installation.knows, setup.model.config.get("architectures") or ())):
+        # It stays a last resort, as it gives a few checkpoints another architecture when it reads their config.
+        return [*others, "trtllm"], f"TensorRT-LLM {installation.release} does not know the model's architecture"
+    return ["trtllm", *others], "the model is a checkpoint, and TensorRT-LLM and a GPU are present"
 
 
 def get_backend(name: str) -> Backend:

@@ -46,6 +46,11 @@ class Installation:
     def executor_worker(self) -> Path:
         return self.folder / "bin" / "executorWorker"
 
+    def knows(self, architecture: str) -> bool:
+        """Whether `LLM` has a model of this name, as in a checkpoint's `architectures`."""
+        sources = (self.folder / "_torch" / "models").glob("*.py")
+        return any(f'"{architecture}"'.encode() in source.read_bytes() for source in sources)
+
     def _samplers_define(self, definition: str) -> bool:
         parent = self.folder / "_torch" / "pyexecutor"
         sources = (*parent.glob("sampler.py"), *parent.glob("sampler/*.py"))  # a module, which grew into a package

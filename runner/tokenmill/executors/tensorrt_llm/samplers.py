@@ -75,16 +75,18 @@ def unhonoured_options(sampling: Sampling, sampler: Sampler, *, is_speculative: 
         reasons["ignore_eos"] = "a constrained answer ends with EOS"
         reasons["min_tokens"] = "not with a constraint"
     if evicts:
-        reason = "a paused answer would begin its constraint again: use the scheduler policy guaranteed_no_evict"
-        reasons |= dict.fromkeys(_CONSTRAINTS, reason)
+        reason = "a paused answer would begin its {} again: use the scheduler policy guaranteed_no_evict"
+        reasons |= dict.fromkeys(_CONSTRAINTS, reason.format("constraint"))
+        if may_sample(sampling):
+            reasons["seed"] = reason.format("random numbers")
     if sampler is not Sampler.TORCH:  # its kernel counts a row's tokens at the row's place in the batch, which shifts
         reasons |= dict.fromkeys(_PENALTIES, f"the C++ sampler would count other rows' tokens: {NEEDS_TORCH_SAMPLER}")
     if "beam_width" in sampling.columns:
         reasons["beam_width"] = "all rows need the same width"
-    if sampling.uses("beam_width"):  # upstream penalises a beam's logits, and we its log-probabilities
+    if sampling.uses("beam_width"):  # upstream penalises a beam's logits, and builtin its log-probabilities
         options = [*_RESHAPING, "stop", "stop_sequences", "top_logprobs", "prompt_logprobs"]
         options += ["keep_stop"] if sampling.logprobs else []
-        reasons |= dict.fromkeys(options, "not with beams")
+        reasons |= dict.fromkeys(options, "not with beams: remove it, or run a Hugging Face checkpoint on builtin")
     if is_speculative:
         options = [*_PENALTIES, "min_tokens", "beam_width", "logprobs", "top_logprobs", "prompt_logprobs"]
         if sampler is Sampler.TORCH:

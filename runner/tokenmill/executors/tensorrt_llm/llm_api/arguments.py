@@ -71,8 +71,7 @@ def _sampling_faults(setup: Setup) -> dict[str, str]:
     if sampler is not Sampler.TORCH:  # the C++ one raises when two rows' beams in a batch report log-probabilities
         reasons["sampling.beam_width"] = f"without an engine folder, {NEEDS_TORCH_SAMPLER}"
     elif may_sample(setup.sampling) and (speculation or (installation and not installation.has_row_seeds)):
-        reason = "here a row's random numbers depend on its batch: remove the seed"
-        reasons["sampling.seed"] = reason
+        reasons["sampling.seed"] = "here a row's random numbers depend on its batch: remove the seed"
     if speculation.get("advanced_sampling_mode", "full") != "full":
         reason = "the advanced_sampling_mode of speculative_config may skip it: remove that"
         reasons |= {"sampling.top_k": reason, "sampling.top_p": reason}
