@@ -14,6 +14,6 @@ engine:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   speculation: medusa           # with auto, the heads draft only while that pays
   medusa_heads: ../out/medusa-heads
-  medusa_choices: [[0], [0, 0], [0, 0, 0]]
+  medusa_choices: [[0], [1], [2], [0, 0], [0, 1], [1, 0], [0, 0, 0]]
 sampling:
   max_tokens: 64

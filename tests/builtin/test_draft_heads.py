@@ -4,6 +4,7 @@ import json
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,10 @@ from support.shards import complete_sharded
 from support.speculation import assert_same_results, drafting_from
 from tokenmill.errors import InvalidJob
 from tokenmill.executors import builtin
+from tokenmill.executors.builtin.scheduling.layout import KvNeed
 from tokenmill.executors.builtin.speculation.heads import HeadDrafter
 from tokenmill.executors.builtin.speculation.payoff import Payoff
+from tokenmill.executors.builtin.speculation.tree import HeadTree
 
 WIDTH = 64
 SAMPLING = {"max_tokens": 14, "ignore_eos": True, "logprobs": True, "n": 2, "temperature": 1e-4}
@@ -42,7 +45,7 @@ def save_medusa_heads(folder, has_products=True, width=WIDTH, prefix=""):
     return weights
 
 
-def assert_guesses_match(model, logits_of, size=1, **engine):
+def assert_guesses_match(model, logits_of, size=1, widths=(1,), **engine):
     """`logits_of` takes a text's ids, and gives [head, position, vocabulary]. Drafts are accepted meanwhile."""
     guesses, record = [], HeadDrafter.record
     engine |= {"dtype": "float32", "kv_tokens": 2048, "max_batch_tokens": 24, "max_batch_size": 6}
@@ -66,8 +69,8 @@ def assert_guesses_match(model, logits_of, size=1, **engine):
     for ids, tokens in guesses:
         with torch.no_grad():
             logits = logits_of(torch.tensor([ids]))[:, len(ids) - 2]
-        assert len(tokens) == len(logits)
-        assert (logits.amax(1) - logits[range(len(tokens)), tokens]).max() < 5e-3
+        best = torch.cat([own.topk(width).values for own, width in zip(logits, widths, strict=True)])
+        assert (best - logits[np.repeat(range(len(widths)), widths), tokens]).abs().max() < 5e-3
 
     drafted, counters = complete(model, PROMPTS, SAMPLING, **engine)
     assert_same_results(drafted, plain, 2e-3)
@@ -88,14 +91,50 @@ def test_medusa(model, tmp_path, has_products, size, device):
         return F.linear(hidden, weights.get(f"{nth}.2.weight", network.lm_head.weight))
 
     def logits_of(ids):
-        return torch.cat([head(network.model(ids).last_hidden_state, nth) for nth in range(2)])
+        return torch.cat([head(network.model(ids).last_hidden_state, nth) for nth in range(3)])
 
     settings = {
         "speculation": "medusa",
         "medusa_heads": str(tmp_path),
-        "medusa_choices": [[0], [1], [0, 0], [1, 0], [1, 0, 0]],
+        "medusa_choices": [[0], [1], [0, 0], [1, 2], [1, 2, 0]],
     }
-    assert_guesses_match(model, logits_of, size, device=device, **settings)
+    assert_guesses_match(model, logits_of, size, (2, 3, 1), device=device, **settings)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "device"),
+    [("llama", "cpu"), ("qwen3_5_text", "cpu"), pytest.param("llama", "cuda", marks=pytest.mark.gpu)],
+)
+def test_a_tree_of_63_gets_more_right_than_its_first_path_unless_the_cache_cannot_branch(tmp_path, model_type, device):
+    model = save_model(tmp_path / "model", model_type)
+    zeros = {f"{head}.0.linear.weight": torch.zeros(WIDTH, WIDTH) for head in range(3)}
+    save_file(zeros, tmp_path / "medusa_lm_head.safetensors")
+    tree = [[a] for a in range(27)] + [[a, b] for a in range(4) for b in range(8)] + [[0, 0, c] for c in range(4)]
+    sampling = {"max_tokens": 50, "ignore_eos": True, "logprobs": True, "temperature": 1.0, "frequency_penalty": 0.1}
+
+    def run(**engine):
+        return complete(model, PROMPTS[:2], sampling, device=device, dtype="float32", kv_tokens=2048, **engine)
+
+    (on_path, path_counters), (in_tree, counters) = (
+        run(speculation="medusa", medusa_heads=str(tmp_path), medusa_choices=choices)
+        for choices in ([[0], [0, 0], [0, 0, 0]], tree)
+    )
+    plain, _ = run(speculation="none")
+    assert_same_results(on_path, plain, 2e-3)
+    assert_same_results(in_tree, plain, 2e-3)
+    if model_type == "llama":
+        assert counters["accepted_draft_tokens"] > path_counters["accepted_draft_tokens"] + 10
+        assert counters["draft_tokens"] > 5 * path_counters["draft_tokens"]
+    else:
+        assert counters == path_counters
+
+
+def test_a_tree_is_proposed_likeliest_first_and_a_narrow_window_gets_its_best_path():
+    tree = HeadTree([(1, 0), (0,), (0, 1), (1,), (0, 1, 0)])
+    tokens, chances, parents = tree.drafts(np.array([[10, 11, 20, 21, 30]]), np.array([[0.2, 0.6, 0.5, 0.25, 1]]))
+    assert (tokens.tolist(), parents.tolist()) == ([[11, 20, 10, 21, 30]], [[-1, 0, -1, 2, 3]])
+    assert chances[0] == pytest.approx([0.6, 0.3, 0.2, 0.05, 0.05])
+    assert tree.for_cache([KvNeed(1, 1, 8, 8, 4, window=2)]).paths == [(0,), (0, 1), (0, 1, 0)]
 
 
 def test_auto_tries_medusa_heads_and_gives_up_on_bad_ones(model, tmp_path):
@@ -168,7 +207,8 @@ def test_mtp(tmp_path, model_type, size, device):
         ("wider", {}, "another model's: they take a width of 96"),
         ("good", {"speculation": "ngram"}, "engine.medusa_heads: remove it"),
         ("good", {"medusa_choices": [[0] * depth for depth in range(1, 5)]}, "a path of 4, but there are 3 heads"),
-        ("good", {"medusa_choices": [[1]]}, "add [0]"),
+        ("good", {"medusa_choices": [[0], *([0, rank] for rank in range(63))]}, "at most 63 paths"),
+        ("good", {"medusa_choices": [[10**9]]}, "of numbers below 63"),
     ],
 )
 def test_what_cannot_draft_is_refused_before_loading(model, tmp_path, heads, settings, message):

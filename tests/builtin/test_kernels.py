@@ -19,6 +19,7 @@ from tokenmill.executors.builtin.kernels.operands import (
     PER_TOKEN,
     PLAIN,
     Batch,
+    Branches,
     Form,
     HeadNorms,
     Join,
@@ -199,6 +200,40 @@ def test_attend(device, dtype, num_kv_heads, group, dim, precision, feature):
 
 
 @pytest.mark.parametrize(
+    ("group", "dim", "precision", "window"),
+    [
+        (2, 32, "half", 0),
+        (1, 32, "half", 20),
+        *(
+            pytest.param(group, dim, precision, window, marks=pytest.mark.gpu)
+            for precision in ("half", "fp8")
+            for group, dim, window in [(4, 128, 0), (3, 64, 20)]
+        ),
+    ],
+)
+def test_attend_in_trees(device, dtype, group, dim, precision, window):
+    """Two sequences behind one prefix, with 63 drafts and with 4. The last of each follows its root."""
+    cache, random = (
+        random_cache(16, 1, (dim, dim), FP8 if precision == "fp8" else dtype, device),
+        np.random.default_rng(0),
+    )
+    table, roots, counts = np.array([range(8), [0, 1, *range(8, 14)]]), [40, 33], [64, 5]
+    slots, nths, _ = cut_runs(np.array(counts), 1)
+    paths = []
+    for slot, nth in zip(slots, nths, strict=True):
+        gap = nth if nth == counts[slot] - 1 else nth and random.integers(1, nth + 1)
+        paths.append([*paths[-gap], nth] if nth else [0])
+    skipped = [sum(1 << int(path[-1] - nth) for nth in range(path[-1]) if nth not in path) for path in paths]
+    positions = [roots[slot] + len(path) - 1 for slot, path in zip(slots, paths, strict=True)]
+    tiles = [0, 69, 0, 0, 32], [[0, 64, 0, 32, 104], [64, 5, 1, 32, 38]]
+    batch = make_batch(device, positions, slots, table, *tiles, sizes=TileSizes(69, 16, 64))
+    branches = Branches(*(torch.tensor(each, device=device) for each in (np.array(roots)[slots] + nths, skipped)))
+    queries = torch.randn(69, group, dim, device=device, dtype=dtype)
+    operands = (queries, dataclasses.replace(batch, branches=branches), cache, Scoring(dim**-0.5, window))
+    assert_close(*both("attend", *operands)[:2])
+
+
+@pytest.mark.parametrize(
     ("routing", "own"),
     [
         (Routing(3), range(24)),
@@ -346,7 +381,8 @@ def test_rule_out(device, dtype):
     assert (expected.isfinite().numpy() == np.unpackbits(allowed.cpu().numpy(), 1, 9001, "little")).all()
 
 
-def test_penalize(device):
+@pytest.mark.parametrize("has_branches", [False, True])
+def test_penalize(device, has_branches):
     num_lines = 300 if device.type == "cuda" else 3
     logits = torch.randn(num_lines, 700, device=device)
     penalties = torch.rand(num_lines, 3, device=device) + 0.5
@@ -354,6 +390,10 @@ def test_penalize(device):
     table = torch.randint(500, (num_lines, 90), device=device, dtype=torch.int32)
     sequences = [(num_lines - 1 - line, 20 + line, [20 + line, 400, 1400][line % 3]) for line in range(num_lines)]
     operands = (penalties, torch.tensor(sequences, device=device, dtype=torch.int32), table, history)
+    if has_branches:
+        skipped = 2 * torch.randint(2**62, (num_lines,), device=device)
+        skipped[::3] = 0  # those have no answer yet
+        operands += (skipped,)
     expected = logits.cpu().clone()
     kernels.penalize(expected, *(operand.cpu() for operand in operands))
     fused("penalize", logits, *operands)

@@ -5,10 +5,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from support.speculation import guess
 from tokenmill.executors.batches import Request
-from tokenmill.executors.builtin.scheduling.drafts import Drafting, Drafts
+from tokenmill.executors.builtin.scheduling.drafts import Drafting
 from tokenmill.executors.builtin.scheduling.forecast import Forecast
-from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, KvNeed, StateNeed, lay_out
+from tokenmill.executors.builtin.scheduling.layout import MAX_TREE_DRAFTS, PAGE_TOKENS, KvNeed, StateNeed, lay_out
 from tokenmill.executors.builtin.scheduling.pages import SCRATCH_PAGE, PagePool
 from tokenmill.executors.builtin.scheduling.prefixes import page_digests
 from tokenmill.executors.builtin.scheduling.rows import Row
@@ -51,7 +52,13 @@ class TokenDevice:
         self.last_tokens = np.zeros(num_slots, int)
 
     def forward(self, step):
-        layout, (page_numbers, offsets) = self.layout, np.divmod(step.positions, PAGE_TOKENS)
+        places, skipped = step.branches or (step.positions, np.zeros((len(step.positions), 2), np.int32))
+        layout, (page_numbers, offsets) = self.layout, np.divmod(places, PAGE_TOKENS)
+        visible = [
+            np.flatnonzero([not bits >> back & 1 for back in range(place, -1, -1)]) if bits else np.arange(place + 1)
+            for place, bits in zip(places.tolist(), skipped.view(np.int64)[:, 0].tolist(), strict=True)
+        ]
+        assert [len(seen) - 1 for seen in visible] == step.positions.tolist()
         self.table.flat[step.table_cells] = step.table_pages
         ids = [int(self.last_tokens[-1 - i] if i < 0 else i) for i in step.input_ids]
         columns = [page_numbers, *(table.columns(page_numbers) for table in layout.window_tables)]
@@ -62,13 +69,12 @@ class TokenDevice:
         for first, count, slot, start, end in np.vstack([step.shared_tiles, step.decode_tiles, step.prefill_tiles]):
             cached = self.cache[self.table[slot, : layout.main_columns]].ravel()
             for token in range(first, first + count):
-                contexts[token] += cached[start : min(end, step.positions[token] + 1)].tolist()
-        for context, slot in zip(contexts, step.slots, strict=True):
-            self.check_other_caches(context, self.table[slot])
+                contexts[token] += cached[visible[token][start:end]].tolist()
+        for context, seen, slot in zip(contexts, visible, step.slots, strict=True):
+            self.check_other_caches(context, seen[-layout.window :], self.table[slot])
         return [contexts[token] for token in step.kept]
 
-    def check_other_caches(self, context, line):
-        seen = np.arange(len(context))[-self.layout.window :]
+    def check_other_caches(self, context, seen, line):
         for table in self.layout.window_tables:
             window = self.cache[line[table.columns(seen // PAGE_TOKENS)], seen % PAGE_TOKENS]
             assert window.tolist() == context[-self.layout.window :]
@@ -83,6 +89,10 @@ class TokenDevice:
         sources, targets = np.array(copies, int).reshape(-1, 2).T
         assert not {*sources} & {*targets}
         self.cache[targets] = self.cache[sources]
+
+    def move(self, moves):
+        for sources, targets in zip(*moves, strict=True) if moves is not None else ():
+            self.cache.flat[targets] = self.cache.flat[sources]
 
 
 def audit(slots):
@@ -107,22 +117,37 @@ def random_rows(random, most_samples):
         )
 
 
-def guess(slots, decoding, random):
-    """Drafts of any length, most of which are right."""
-    tokens = np.zeros((len(decoding), slots.layout.max_drafts), np.int32)
-    for drafts, slot in zip(tokens, decoding, strict=True):
-        context = [*slots.sequences[slot].row.request.input_ids.tolist(), *slots.generated(slot).tolist()]
-        for nth in range(len(drafts)):
-            context.append(next_token(context, int(slots.seed[slot])) + int(random.random() < 0.3))
-            drafts[nth] = context[-1]
-    return Drafts(tokens, (random.random(tokens.shape) * (random.random(tokens.shape) < 0.7)).cumprod(1))
+def propose(slots, decoding, random):
+    rests = [
+        expected_answer(slots.sequences[slot].row.request, int(slots.seed[slot]))[slots.num_generated[slot] :]
+        for slot in decoding
+    ]
+    return guess(random, rests, slots.layout.max_drafts, can_branch=not slots.layout.state_pages)
+
+
+def record(scheduler, readout, tokens):
+    """Yields the sequences that finish."""
+    slots, nodes, successors = scheduler.slots, readout.nodes, readout.nodes.successors(tokens)
+    for entry in np.flatnonzero(nodes.nths == 0):
+        slot, ticket = readout.slots[[entry]], readout.tickets[entry]
+        while slots.ticket[slot] == ticket:
+            slots.num_drafts[slot] = 0
+            slots.add_token(slot, tokens[[entry]])
+            request = slots.sequences[slot[0]].row.request
+            if stops(request, tokens[entry]) or slots.num_generated[slot] == request.max_tokens:
+                yield scheduler.finish(slot[0])
+            elif entry := successors[entry]:
+                slots.accept_drafts(slot, (nodes.nths - nodes.depths)[[entry]])
+                scheduler.counters["accepted_draft_tokens"] += 1
+            else:
+                break
 
 
 def simulate(needs, seed):
     random = np.random.default_rng(seed)
     num_slots = (2, 9, 64)[seed % 3]
     policy = Policy(num_slots + int(random.choice([1, 40, 300])), prefix_reuse=seed % 4 > 0, free_tokens=seed % 2 * 64)
-    layout = lay_out(needs, PAGES_PER_SLOT * PAGE_TOKENS, policy.max_batch_tokens)
+    layout = lay_out(needs, PAGES_PER_SLOT * PAGE_TOKENS, policy.max_batch_tokens, MAX_TREE_DRAFTS)
     num_pages = layout.pages_alone(PAGES_PER_SLOT) * (1, 2, 20)[seed // 3 % 3] + 1
     slots = Slots(num_slots, layout, PagePool(num_pages))
     scheduler, device = Scheduler(slots, policy), TokenDevice(layout, num_pages, num_slots)
@@ -131,12 +156,12 @@ def simulate(needs, seed):
     for row in rows:
         scheduler.add(row)
 
-    in_flight = []
+    in_flight = None
     while unfinished:
         is_drafting = seed % 3 == 1 and random.random() < 0.8
-        drafting = Drafting(lambda decoding: guess(slots, decoding, random), by_halves=random.random() < 0.5)
+        drafting = Drafting(lambda decoding: propose(slots, decoding, random), by_halves=random.random() < 0.5)
         decoding, prefills = scheduler.schedule(drafting if is_drafting else None)
-        assert len(decoding) or prefills or in_flight, "the queue has stalled"
+        assert len(decoding) or prefills or len(in_flight[1]), "the queue has stalled"
         device.copy(scheduler.take_restores())
         step, readout = build_step(slots, decoding, prefills, TileSizes(shared=16, prefill=8))
         assert len(step.input_ids) <= policy.max_batch_tokens
@@ -144,28 +169,14 @@ def simulate(needs, seed):
         scheduler.counters["shared_tiles"] += len(step.shared_tiles)
         device.copy(slots.take_page_copies())
 
-        was_right = False
-        for slot, ticket, depth, draft, token in in_flight:
-            counts = slots.ticket[slot] == ticket and (was_right or not depth)
-            was_right = counts and token == draft
-            if counts:
-                slots.num_drafts[slot] = 0
-                slots.num_scheduled[slot] += depth > 0
-                scheduler.counters["accepted_draft_tokens"] += depth > 0
-                slots.add_token(np.array([slot]), np.array([token]))
-                if (
-                    stops(slots.sequences[slot].row.request, token)
-                    or slots.num_generated[slot] == slots.max_tokens[slot]
-                ):
-                    sequence = scheduler.finish(slot)
-                    assert sequence.tokens.tolist() == expected_answer(sequence.row.request, sequence.seed)
-                    unfinished.remove(sequence)
-        in_flight = []
-        for line, slot, *others in zip(
-            readout.lines, readout.slots, readout.tickets, readout.depths, readout.drafts, strict=True
-        ):
-            device.last_tokens[slot] = next_token(lines[line], int(slots.seed[slot]))
-            in_flight.append((slot, *others, device.last_tokens[slot]))
+        for sequence in record(scheduler, *in_flight) if in_flight else ():
+            assert sequence.tokens.tolist() == expected_answer(sequence.row.request, sequence.seed)
+            unfinished.remove(sequence)
+        device.move(moves := slots.take_moves())
+        scheduler.counters["moves"] += moves is not None
+        seeds = slots.seed[readout.slots].tolist()
+        tokens = np.array([next_token(lines[line], own) for line, own in zip(readout.lines, seeds, strict=True)], int)
+        device.last_tokens[readout.slots], in_flight = tokens, (readout, tokens)
         if random.random() < 0.005:
             cancelled = rows[random.integers(len(rows))]
             scheduler.drop({cancelled})
@@ -181,6 +192,7 @@ def test_every_sequence_sees_its_own_context_whatever_is_shared_preempted_or_can
     counters = [simulate(MODELS[model], seed) for seed in range(15)]
     for name in ("preemptions", "shared_tiles", "reused_tokens", "accepted_draft_tokens"):
         assert sum(counter[name] for counter in counters) > 30, name
+    assert sum(counter["moves"] for counter in counters) > 30 or model == "state"
 
 
 def steps_of(needs, num_pages, policy, prompt_tokens, max_tokens, count):

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support.builtin import answers, complete, drain, make_requests, make_setup, random_prompts
 from support.families import save_model
@@ -12,6 +13,7 @@ from support.shards import complete_sharded
 from support.speculation import COLUMNS, OPTIONS, assert_same_results, drafting_from
 from tokenmill.executors import builtin
 from tokenmill.executors.batches import Request
+from tokenmill.executors.builtin.scheduling.drafts import Drafts
 from tokenmill.executors.builtin.scheduling.layout import KvNeed, lay_out
 from tokenmill.executors.builtin.scheduling.pages import PagePool
 from tokenmill.executors.builtin.scheduling.rows import Row
@@ -42,10 +44,11 @@ def test_drafts_change_no_result_with_any_option(model, by_halves):
     plain, plain_counters = complete(model, prompts, sampling, options, speculation="none")
     assert [line["finish_reason"] for line in plain[-3:]] == ["stop"] * 3
 
-    with drafting_from(plain, by_halves):
+    with drafting_from(plain, by_halves) as moves:
         drafted, counters = complete(model, prompts, sampling, options, speculation="ngram")
     assert_same_results(drafted, plain)
     assert counters["draft_tokens"] > counters["accepted_draft_tokens"] > 0.4 * sum(map(len, answers(plain)))
+    assert len(moves) > 5
     assert (by_halves or counters["shared_prefix_tiles"]) and "draft_tokens" not in plain_counters
 
 
@@ -60,30 +63,53 @@ def test_drafts_change_no_result_on_any_cache_or_when_preempted(tmp_path, model_
         {"ignore_eos": True}
     ] * 8  # short answers make the scheduler hope
     plain, _ = complete(model, prompts, sampling, options, speculation="none")
-    with drafting_from(plain, by_halves=True):
+    with drafting_from(plain, by_halves=True) as moves:
         drafted, counters = complete(model, prompts, sampling, options, speculation="ngram", kv_tokens=384)
         assert_same_results(drafted, plain)
         assert counters["preemptions"] and counters["accepted_draft_tokens"] > 250
+        assert len(moves) > 20 or model_type == "qwen3_5_text"
 
 
 def test_drafts_change_no_result_when_sharded(model):
     prompts, sampling = random_prompts(4), SCORED | {"temperature": 0.7, "max_tokens": 20}
     plain, _ = complete(model, prompts, sampling, speculation="none")
-    with drafting_from(plain, by_halves=True):
+    with drafting_from(plain, by_halves=True) as moves:
         assert_same_results(complete_sharded(model, prompts, sampling, speculation="ngram", tensor_parallel=2), plain)
+    assert moves
 
 
 def test_a_later_turn_reuses_an_answer_and_none_of_its_wrong_drafts(model):
     prompts, sampling = random_prompts(6), {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
     first, _ = complete(model, prompts, sampling, speculation="none")
     later = [prompt + answer + [7] for prompt, answer in zip(prompts, answers(first), strict=True)]
-    with drafting_from(first):
+    with drafting_from(first) as moves:
         executor = builtin.load(make_setup(model, sampling, speculation="ngram"))
-    for turn in (prompts, later):
-        executor.submit(make_requests(turn, 40))
-        lines = drain(executor, len(turn))
+        for turn in (prompts, later):
+            executor.submit(make_requests(turn, 40))
+            lines = drain(executor, len(turn))
+    assert len(moves) > 5
     assert all(line["num_reused_tokens"] > len(prompt) for line, prompt in zip(lines, prompts, strict=True))
     assert_same_results(lines, complete(model, later, sampling, speculation="none")[0])
+
+
+def test_a_wrong_draft_that_overflows_does_not_fail_its_row(tmp_path):
+    model = save_tiny_model(tmp_path, tie_word_embeddings=False)
+    prompts, sampling = random_prompts(3), SCORED | {"max_tokens": 12, "ignore_eos": True}
+    plain, _ = complete(model, prompts, sampling, speculation="none")
+    unused = min(set(range(3, 100)).difference(*prompts, *answers(plain)))
+    for path in model.glob("*.safetensors"):
+        weights = {name: weight.clone() for name, weight in load_file(path).items()}
+        if "model.embed_tokens.weight" in weights:
+            weights["model.embed_tokens.weight"][unused] = np.inf
+            save_file(weights, path)
+
+    def propose(_, slots, least_chance):
+        return Drafts(np.full((len(slots), 1), unused), np.ones((len(slots), 1)))
+
+    with mock.patch.object(NgramDrafter, "propose", propose):
+        (*drafted, spoilt), counters = complete(model, [*prompts, [unused]], sampling, speculation="ngram")
+    assert_same_results(drafted, plain)
+    assert (counters["preemptions"], spoilt["error_code"]) == (3, "no_token")
 
 
 def test_auto_drafts_a_repeated_answer_but_not_fresh_text_nor_with_random_weights(model):
@@ -120,7 +146,7 @@ def running(prompts, answers, n=1):
 
 def proposed(slots, count):
     drafts = NgramDrafter(slots, 1000).propose(np.arange(count), 0.001)
-    return [tokens[chances > 0].tolist() for tokens, chances in zip(*drafts, strict=True)]
+    return [tokens[chances > 0].tolist() for tokens, chances in zip(*drafts[:2], strict=True)]
 
 
 def test_ngrams_come_from_the_prompt_the_answer_the_siblings_and_if_longer_from_other_rows():

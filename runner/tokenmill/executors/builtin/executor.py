@@ -44,10 +44,11 @@ class BuiltinExecutor:
         self._tracker = RequestTracker(setup, self._scheduler, self.limits.vocab_size)
         self._speculator, self._head_drafter = None, None
         if self.is_leader and draft_source(engine) != "none":
-            self._head_drafter = HeadDrafter(self._slots, loaded.worker.draft_depth) if loaded.worker.heads else None
+            self._head_drafter = HeadDrafter(self._slots, heads.tree) if (heads := loaded.worker.heads) else None
             drafter = self._head_drafter or NgramDrafter(self._slots, self.limits.vocab_size)
             payoff = Payoff(loaded.step_cost) if engine.speculation == "auto" else None
-            self._speculator = Speculator(self._slots, drafter, payoff, loaded.free_tokens)
+            takes_all = engine.medusa_choices is not None  # the job has said which drafts it wants
+            self._speculator = Speculator(self._slots, drafter, payoff, loaded.free_tokens, takes_all)
         self._in_flight: list[Callable[[], None]] = []  # each waits for a result of the last step, and records it
         self._num_steps = 0
         self._is_closed = False
@@ -127,6 +128,8 @@ class BuiltinExecutor:
         recorders, self._in_flight = self._in_flight, []
         for record in recorders:
             record()
+        if (moves := self._slots.take_moves()) is not None:
+            self._workers.move_tokens(moves)
         self._copy_pages()  # for beams that have just forked
 
     def _copy_pages(self) -> list[tuple[int, int]]:

@@ -50,7 +50,8 @@ def start_engine(setup: Setup) -> Loaded:
     max_batch_size = engine.max_batch_size or (_CPU_BATCH_SIZE if device.type == "cpu" else bounds.max_batch_size)
     max_batch_size = min(max_batch_size, max_batch_tokens)
     model, heads = load_model(setup, shard)
-    layout = lay_out(model.cache_needs, bounds.max_sequence_tokens, max_batch_tokens)
+    tree_drafts = len(heads.tree.paths) if heads else 0
+    layout = lay_out(model.cache_needs, bounds.max_sequence_tokens, max_batch_tokens, tree_drafts)
     step_cost = _step_cost(setup, shard, model, layout)
     worker = Worker(model, heads, layout, setup.sampling, device)
 

@@ -22,7 +22,9 @@ class SampleInputs:
     """The source of a draw's noise: a hash of the sample's seed and the token's place in the answer."""
     penalties: Floats | None = None
     histories: Ints | None = None
-    """With `penalties`: slot, prompt length and length."""
+    """With `penalties`: slot, prompt length and length in the cache."""
+    skipped: NDArray[np.int64] | None = None
+    """With `penalties`: the last of those places that hold other branches, as in `Nodes`."""
     banned: Indices | None = None
     """Token ids, padded with -1."""
     allowed: NDArray[np.uint8] | None = None
@@ -52,14 +54,17 @@ class PromptLines:
 
 @dataclass(frozen=True)
 class DraftInputs:
-    """What draft heads need after a draw. All but `firsts` and `next_ids` have an entry for each of its lines."""
+    """What draft heads need after a draw. They go on from each sequence's last node that was right."""
 
-    lines: Indices
-    drafts: Ints
-    firsts: Indices
-    """Each sequence's first entry. The heads go on from the first one after it whose token is not its draft."""
-    filters: Floats
-    keys: NDArray[np.int64]
-    """[entry, head]"""
+    depth: int
+    """Of the deepest node."""
+    roots: Indices
     next_ids: Ints
     """For each of the step's tokens, the one after it, unless that is drawn."""
+    lines: Indices
+    """This and the rest have an entry for each node."""
+    parents: Indices
+    drafts: Indices
+    filters: Floats
+    keys: NDArray[np.int64]
+    """[node, head]"""

@@ -33,23 +33,24 @@ class DrawPlanner:
         self._num_candidates = np.ones_like(state.ticket)
 
     def plan(self, readout: Readout) -> SampleInputs:
-        """A line that follows drafts is planned as if they were right."""
-        state, slots, extras = self._state, readout.slots, dict[str, Any]()
-        options, num_generated = state.options[slots], state.num_generated[slots] + readout.depths
+        """A draft's line is planned as if the draft and its ancestors were right."""
+        state, slots, nodes, extras = self._state, readout.slots, readout.nodes, dict[str, Any]()
+        options, num_generated = state.options[slots], state.num_generated[slots] + nodes.depths
         is_too_short, is_beam = num_generated < options["min_tokens"], options["is_beam"]
         self._look_up(slots[is_too_short | is_beam])
         if (options["penalties"] != _NO_PENALTIES).any():
-            lengths = state.num_scheduled[slots] + readout.depths
+            lengths = state.num_scheduled[slots] + nodes.nths
             histories = np.stack([slots, state.num_prompt[slots], lengths], 1, dtype=np.int32)
             extras |= {"penalties": options["penalties"], "histories": histories}
+            extras["skipped"] = nodes.skipped if nodes.skipped.any() else None
         if is_too_short.any():
             extras["banned"] = np.where(is_too_short[:, None], self._stop_ids[slots], -1)
         if is_beam.any():
             extras |= {"is_beam": is_beam, "num_candidates": int(self._num_candidates[slots[is_beam]].max())}
         if self._grammars is not None and any(matchers := [state.sequences[slot].matcher for slot in slots.tolist()]):
-            for entry in np.flatnonzero(readout.depths).tolist():
-                before = matchers[entry - 1]
-                matchers[entry] = before and self._grammars.after(before, int(readout.drafts[entry - 1]))
+            for entry in np.flatnonzero(nodes.nths).tolist():
+                before = matchers[entry - nodes.gaps[entry]]
+                matchers[entry] = before and self._grammars.after(before, int(nodes.drafts[entry]))
             extras["allowed"] = self._grammars.allowed(matchers)
         keys = noise_keys(state.seed[slots], num_generated)
         return SampleInputs(readout.lines, slots, options["filters"], keys, **extras)

@@ -85,22 +85,26 @@ class RequestTracker:
 
     def plan_draws(self, readout: Readout) -> tuple[SampleInputs, Readout]:
         """Call it once the step before has been recorded. Also returns the part of the readout that still draws."""
-        readout = readout.select(np.flatnonzero(self._slots.ticket[readout.slots] == readout.tickets))
+        readout = readout.of_live(self._slots)
         return self._planner.plan(readout), readout
 
     def record_draws(self, readout: Readout, drawn: Drawn) -> None:
-        """One token after another, as plain steps would have, for as long as a sequence's drafts were right."""
-        state, slots, tickets = self._slots, readout.slots, readout.tickets
-        state.num_drafts[slots[state.ticket[slots] == tickets]] = 0
-        entries = np.flatnonzero(readout.depths == 0)
+        """One token after another, as plain steps would have, down the path of each sequence's right drafts."""
+        state, slots, tickets, nodes = self._slots, readout.slots, readout.tickets, readout.nodes
+        entries = np.flatnonzero(nodes.nths == 0)
+        self._record_tokens(slots[entries], tickets[entries], _select(drawn, entries))
+        if len(entries) == len(slots):
+            return
+        successors = nodes.successors(drawn.tokens[:, 0])
         while True:
-            self._record_tokens(slots[entries], tickets[entries], _select(drawn, entries))
-            entries = entries[drawn.tokens[entries, 0] == readout.drafts[entries]] + 1
-            entries = entries[state.ticket[slots[entries]] == tickets[entries]]
+            entries = successors[entries]
+            entries = entries[(entries > 0) & (state.ticket[slots[entries]] == tickets[entries])]
             if not len(entries):
-                return
-            state.num_scheduled[slots[entries]] += 1
+                break
+            state.accept_drafts(slots[entries], nodes.nths[entries] - nodes.depths[entries])
             self._scheduler.counters["accepted_draft_tokens"] += len(entries)
+            self._record_tokens(slots[entries], tickets[entries], _select(drawn, entries))
+        state.num_drafts[slots[state.ticket[slots] == tickets]] = 0
 
     def plan_prompt_lines(self, scored: list[tuple[Prefill, int]]) -> PromptLines:
         targets = [prefill.tokens[prefill.start + 1 : prefill.end + 1] for prefill, _ in scored]
@@ -122,7 +126,8 @@ class RequestTracker:
     def _record_tokens(self, slots: Indices, tickets: Indices, drawn: Drawn) -> None:
         state = self._slots
         is_failed = (state.ticket[slots] == tickets) & (drawn.tokens[:, 0] < 0)
-        self._fail(dict.fromkeys(self._rows_of(slots[is_failed]), _NO_TOKEN), ErrorCode.NO_TOKEN)
+        if is_failed.any():
+            self._record_failed_draws(slots[is_failed])
         is_live = state.ticket[slots] == tickets  # the others were preempted, cancelled or found finished
         for row in self._rows_of(slots[is_live & (state.num_generated[slots] == 0)]):
             row.first_token_at = row.first_token_at or time.monotonic()
@@ -133,6 +138,13 @@ class RequestTracker:
         entry_of_slot = dict(zip(slots[is_live & is_beam].tolist(), np.flatnonzero(is_live & is_beam), strict=True))
         for row in self._rows_of(slots[is_live & is_beam]):
             self._record_beams(row, _select(drawn, np.array([entry_of_slot[beam.slot] for beam in row.sequences])))
+
+    def _record_failed_draws(self, slots: Indices) -> None:
+        """A wrong draft may be at fault: if its values are not finite, no mask hides them from the tokens before it."""
+        has_drafts = self._slots.num_drafts[slots] > 0
+        for slot in slots[has_drafts].tolist():
+            self._scheduler.redo_without_drafts(slot)
+        self._fail(dict.fromkeys(self._rows_of(slots[~has_drafts]), _NO_TOKEN), ErrorCode.NO_TOKEN)
 
     def _record_samples(self, slots: Indices, drawn: Drawn) -> None:
         state = self._slots

@@ -22,6 +22,7 @@ class BroadcastWorker:
             return call
 
         self.forward, self.copy_pages = broadcasting(worker.forward), broadcasting(worker.copy_pages)
+        self.move_tokens = broadcasting(worker.move_tokens)
         self.draw, self.score = broadcasting(worker.draw), broadcasting(worker.score)
         self.draft, self.close = broadcasting(worker.draft), broadcasting(worker.close)
 

@@ -13,7 +13,7 @@ from tokenmill.executors.builtin.scheduling.pages import Ints
 
 MAX_GRAPH_TOKENS = 2048
 MAX_GRAPHS = 96
-_INPUT_BYTES_PER_TOKEN = 128  # three int32 and at most five tiles
+_INPUT_BYTES_PER_TOKEN = 128  # up to six int32, and at most five tiles
 
 
 class Graphs:

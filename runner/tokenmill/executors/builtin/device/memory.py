@@ -8,7 +8,7 @@ from tokenmill.executors.builtin.decoding.draws import DraftInputs, PromptLines,
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
-from tokenmill.executors.builtin.scheduling.step import NO_DRAFT, Step
+from tokenmill.executors.builtin.scheduling.step import Step
 from tokenmill.executors.builtin.scheduling.tiles import make_tiles
 from tokenmill.executors.protocol import Setup
 
@@ -36,6 +36,8 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
         rehearse_forward(worker, 2**power)
     for num_tokens in (1, max_batch_tokens) if drafts else ():
         rehearse_forward(worker, num_tokens, has_drafts=True)
+        if worker.heads and not worker.heads.tree.is_chain:
+            rehearse_forward(worker, num_tokens, has_drafts=True, has_branches=True)
     torch.cuda.synchronize(device)
 
     free, _ = torch.cuda.mem_get_info(device)
@@ -46,14 +48,17 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
     return int(spare // (worker.layout.page_bytes + 4 * PAGE_TOKENS))
 
 
-def rehearse_forward(worker: Worker, num_tokens: int, has_drafts: bool = False) -> None:
+def rehearse_forward(worker: Worker, num_tokens: int, has_drafts: bool = False, has_branches: bool = False) -> None:
     """A step with each kind of tile, all on the scratch page."""
     zeros, tokens = np.zeros(num_tokens, np.int32), np.arange(num_tokens)
     tiles = make_tiles(tokens, 1, zeros[:1].astype(np.intp), 0, zeros + 1)
     one, run = tiles[:1], tiles[: bool(worker.layout.state_pages)]
     ids = (tokens % worker.model.vocab_size).astype(np.int32)
     kept = tokens.astype(np.int32)
-    worker.forward(Step(ids, zeros, zeros, one, tiles, one, run, run, kept, tokens[:0], zeros[:0], has_drafts))
+    branches = (zeros, np.zeros((num_tokens, 2), np.int32)) if has_branches else ()
+    worker.forward(
+        Step(ids, zeros, zeros, one, tiles, one, run, run, kept, tokens[:0], zeros[:0], has_drafts, branches)
+    )
 
 
 def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int, num_tokens: int) -> None:
@@ -76,8 +81,8 @@ def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int, num_tokens:
         )
     )
     if worker.heads:
-        keys, ids = np.zeros((num_lines, worker.draft_depth), np.int64), np.zeros(num_tokens, np.int32)
-        worker.draft(DraftInputs(lines, np.full(num_lines, NO_DRAFT, np.int32), lines, ones, keys, ids))
+        keys, ids = np.zeros((num_lines, worker.heads.tree.depth), np.int64), np.zeros(num_tokens, np.int32)
+        worker.draft(DraftInputs(1, lines, ids, lines, lines, lines, ones, keys))
     if sampling.prompt_logprobs:
         lines = np.zeros(worker.sampler.max_lines, np.intp)
         worker.score(PromptLines(lines, lines.astype(np.int32), np.ones(len(lines), np.float32)))

@@ -37,7 +37,9 @@ class TokenSampler:
                 logits = torch.where(given["is_beam"][:, None], logits.log_softmax(1, torch.float32), logits)
             if "penalties" in given:
                 logits = logits.float()
-                kernels.penalize(logits, given["penalties"], given["histories"], page_table, history)
+                kernels.penalize(
+                    logits, given["penalties"], given["histories"], page_table, history, given.get("skipped")
+                )
             if (banned := given.get("banned")) is not None:
                 logits.scatter_add_(1, banned.clamp(min=0), torch.where(banned < 0, 0, -torch.inf).to(logits.dtype))
             if "allowed" in given:
@@ -65,13 +67,22 @@ class TokenSampler:
         return self._by_parts(score_some, len(lines))[0]
 
     def draft(self, heads: DraftHeads, hidden: Tensor, filters: Tensor, keys: Tensor) -> list[Tensor]:
-        """For each of the [line, head] keys, a token and the probability that the head gives it."""
-        tokens, confidences = torch.empty_like(keys, dtype=torch.int32), torch.empty_like(keys, dtype=torch.float32)
-        for first, nth in itertools.product(range(0, len(keys), self.max_lines), range(keys.shape[1])):
+        """From [line, head] keys: [line, guess] tokens, and the probabilities that their heads give them.
+
+        A head's next best guess is what it draws, with the same noise, once the better ones are ruled out.
+        """
+        shape, spans = (len(keys), len(heads.tree.heads)), list(itertools.pairwise(heads.tree.starts.tolist()))
+        tokens, confidences = keys.new_empty(shape, dtype=torch.int32), keys.new_empty(shape, dtype=torch.float32)
+        for first, (nth, (start, end)) in itertools.product(range(0, len(keys), self.max_lines), enumerate(spans)):
             some = slice(first, first + self.max_lines)
-            logits = heads.logits(hidden[some], nth)
-            tokens[some, nth] = drawn = kernels.draw(logits, filters[some], keys[some, nth].clone())
-            confidences[some, nth] = logits.softmax(1).gather(1, drawn.clamp(min=0).long()[:, None])[:, 0]
+            logits, own_keys = heads.logits(hidden[some], nth), keys[some, nth].clone()
+            probabilities = logits.softmax(1)
+            for guess in range(start, end):
+                tokens[some, guess] = kernels.draw(logits, filters[some], own_keys)
+                guessed = tokens[some, start : guess + 1].clamp(min=0).long()
+                if guess + 1 < end:
+                    logits.scatter_(1, guessed, -torch.inf)
+            confidences[some, start:end] = probabilities.gather(1, guessed)
         return [tokens, confidences]
 
     def _by_parts(self, compute: Callable[[slice], list[Tensor]], num_lines: int) -> list[Tensor]:

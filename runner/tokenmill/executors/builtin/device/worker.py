@@ -12,10 +12,11 @@ from tokenmill.executors.builtin.device.cache import Cache
 from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS, Graphs
 from tokenmill.executors.builtin.device.sampler import TokenSampler
 from tokenmill.executors.builtin.device.transfer import Download, upload
-from tokenmill.executors.builtin.kernels.operands import Batch, KvCache
+from tokenmill.executors.builtin.kernels.operands import Batch, Branches, KvCache
 from tokenmill.executors.builtin.models.mtp import MtpHead
 from tokenmill.executors.builtin.models.network import DraftHeads, Network
 from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS, CacheLayout, KvNeed, Table
+from tokenmill.executors.builtin.scheduling.pages import Ints
 from tokenmill.executors.builtin.scheduling.step import Step
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes
 from tokenmill.job.sampling import Sampling
@@ -28,7 +29,6 @@ class Worker:
         self, model: Network, heads: DraftHeads | None, layout: CacheLayout, sampling: Sampling, device: torch.device
     ) -> None:
         self.model, self.heads, self.layout, self.device = model, heads, layout, device
-        self.draft_depth = min(heads.depth, layout.max_drafts) if heads else 0
         self.sampler = TokenSampler(model, sampling, device)
         self._lines = self._drawn = torch.empty(0, dtype=torch.int32, device=device)
         self._for_mtp: tuple[Step, Tensor, Tensor] | None = None  # the last step, all its hidden states, and `kept`
@@ -54,7 +54,7 @@ class Worker:
         """Compute the step's lines, for `draw` and `score`."""
         cells, pages, kept = upload([step.table_cells, step.table_pages, step.kept], self.device)
         self._page_table.view(-1)[cells] = pages
-        by_token, has_mtp = [step.input_ids, step.positions, step.slots], isinstance(self.heads, MtpHead)
+        by_token, has_mtp = step.by_token, isinstance(self.heads, MtpHead)
         if self.graphs is not None and len(step.input_ids) <= MAX_GRAPH_TOKENS:
             hidden = self.graphs.run(by_token, step.tiles, step.has_drafts)
         elif has_mtp:
@@ -70,20 +70,23 @@ class Worker:
         return Download(*drawn)
 
     def draft(self, inputs: DraftInputs) -> Download:
-        """After the step's `draw`, if any: [sequence, head] tokens, and the probabilities that the heads gave them."""
+        """After the step's `draw`, if any: [sequence, guess] tokens, and the probabilities that the heads gave them."""
         assert self.heads is not None
-        lines, drafts, firsts, filters, keys, next_ids = upload(list(vars(inputs).values()), self.device)
+        depth, *arrays = vars(inputs).values()
+        lasts, next_ids, lines, parents, drafts, filters, keys = upload(arrays, self.device)
         hidden, drawn = self._lines, self._drawn[: len(lines)]
         if isinstance(self.heads, MtpHead) and self._for_mtp:
             step, hidden, kept = self._for_mtp
             next_ids[kept[lines]] = drawn
-            others = upload([step.positions, step.slots, *step.tiles], self.device)
+            others = upload(step.by_token[1:] + step.tiles, self.device)
             hidden = self.heads.forward(
                 self._batch([next_ids, *others], step.has_drafts), self._cache.layers, hidden, kept
             )
-        is_last = (drawn != drafts).long()
-        num_ended = is_last.cumsum(0)
-        lasts = torch.searchsorted(num_ended, (num_ended - is_last)[firsts] + 1)
+        if depth:  # `Nodes.successors` without the host, and with a node in place of its 0
+            nodes = torch.arange(len(lines), device=self.device)
+            successors = nodes.scatter_reduce(0, parents, nodes * (drawn[parents] == drafts), "amax")
+            for _ in range(depth):
+                lasts = successors[lasts]
         return Download(*self.sampler.draft(self.heads, hidden[lines[lasts]], filters[lasts], keys[lasts]))
 
     def score(self, prompt: PromptLines) -> Download:
@@ -92,6 +95,10 @@ class Worker:
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         """From each first page to its second. No page is both."""
         self._cache.copy(*upload(list(np.array(copies).T), self.device))
+
+    def move_tokens(self, moves: Ints) -> None:
+        """As `Slots.take_moves` lists them."""
+        self._cache.move(*upload([moves.astype(np.intp)], self.device)[0])
 
     def counters(self) -> dict[str, float]:
         """Those of experts lag by a step or two, so that nothing waits for them."""
@@ -118,7 +125,8 @@ class Worker:
         return self.model.forward(batch, self._cache.layers, kept)
 
     def _batch(self, inputs: list[Tensor], has_drafts: bool) -> Batch:
-        ids, positions, slots, shared_tiles, decode_tiles, prefill_tiles, runs, chunks = inputs
+        ids, positions, *branches, slots, shared_tiles, decode_tiles, prefill_tiles, runs, chunks = inputs
         tiles = (shared_tiles, decode_tiles, prefill_tiles, runs, chunks)
         sizes = replace(self.tile_sizes, decode=1 + has_drafts * self.layout.max_drafts)
-        return Batch(ids, positions, slots, *tiles, self._page_table, sizes)
+        tree = Branches(branches[0], branches[1].view(torch.int64)[:, 0]) if branches else None
+        return Batch(ids, positions, slots, *tiles, self._page_table, sizes, tree)

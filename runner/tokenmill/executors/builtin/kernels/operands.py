@@ -52,6 +52,19 @@ class Join:
     total_factor: float = 1.0
 
 
+class Branches(NamedTuple):
+    """For each token of a step whose drafts branch."""
+
+    places: Tensor
+    """In its sequence's cache, which otherwise goes by position."""
+    skipped: Tensor
+    """Bit `k` is set if it is not to see the token `k` places before it."""
+
+
+def is_skipped(skipped: Tensor, places_back: Tensor) -> Tensor:
+    return (skipped >> places_back.clamp(0, 63) & 1).bool()  # neither end's bit is ever set
+
+
 @dataclass(frozen=True)
 class Batch:
     """A step's tokens and tiles on the device; `scheduling.step.Step` describes them."""
@@ -66,14 +79,19 @@ class Batch:
     chunks: Tensor
     page_table: Tensor
     tile_sizes: TileSizes
+    branches: Branches | None = None
     memo: dict[Any, Any] = field(default_factory=dict)
     """What has been worked out for one layer and serves the others."""
+
+    @property
+    def places(self) -> Tensor:
+        return self.branches.places if self.branches else self.positions
 
     def locations(self, table: Table) -> Tensor:
         """Where each token is cached: page * PAGE_TOKENS + offset."""
         if table not in self.memo:
-            pages = self.page_table[self.slots, table.columns(self.positions // PAGE_TOKENS)]
-            self.memo[table] = pages * PAGE_TOKENS + self.positions % PAGE_TOKENS
+            pages = self.page_table[self.slots, table.columns(self.places // PAGE_TOKENS)]
+            self.memo[table] = pages * PAGE_TOKENS + self.places % PAGE_TOKENS
         locations: Tensor = self.memo[table]
         return locations
 

@@ -3,7 +3,8 @@
 from tokenmill.checkpoint.medusa import read_medusa_shape
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.models.architectures import has_description, text_config
-from tokenmill.executors.builtin.scheduling.layout import MAX_DRAFTS
+from tokenmill.executors.builtin.scheduling.layout import MAX_CHAIN_DRAFTS, MAX_TREE_DRAFTS
+from tokenmill.executors.builtin.speculation.tree import HeadTree
 from tokenmill.executors.protocol import Setup
 from tokenmill.job.engine import Engine
 
@@ -37,15 +38,15 @@ def check_speculation(setup: Setup, vocab_size: int) -> None:
             )
         if (deepest := max(map(len, engine.medusa_choices or [()]))) > shape.num_heads:
             raise InvalidJob(f"engine.medusa_choices has a path of {deepest}, but there are {shape.num_heads} heads")
-        if not medusa_depth(setup):
-            raise InvalidJob("engine.medusa_choices: add [0], as builtin verifies the path of each head's best token")
+    if (paths := engine.medusa_choices) and max(len(paths), 1 + max(map(max, paths))) > MAX_TREE_DRAFTS:
+        raise InvalidJob(
+            f"engine.medusa_choices: builtin takes at most {MAX_TREE_DRAFTS} paths, of numbers below {MAX_TREE_DRAFTS}"
+        )
 
 
-def medusa_depth(setup: Setup) -> int:
-    """The heads in use: those on the path [0, 0, ...] of `medusa_choices`, or all."""
+def medusa_tree(setup: Setup) -> HeadTree:
+    """Without `medusa_choices`, the chain of each head's best guess."""
     assert setup.model.medusa_folder is not None
-    choices = setup.engine.medusa_choices
-    depth = (
-        sum(not any(path) for path in choices) if choices else read_medusa_shape(setup.model.medusa_folder).num_heads
-    )
-    return min(depth, MAX_DRAFTS)
+    if setup.engine.medusa_choices:
+        return HeadTree(setup.engine.medusa_choices)
+    return HeadTree.chain(min(read_medusa_shape(setup.model.medusa_folder).num_heads, MAX_CHAIN_DRAFTS))

@@ -9,7 +9,7 @@ from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.models.adapter import Adapter
 from tokenmill.executors.builtin.models.architectures import describe, has_description, read_config
 from tokenmill.executors.builtin.models.decoder import Decoder
-from tokenmill.executors.builtin.models.drafting import draft_source, medusa_depth
+from tokenmill.executors.builtin.models.drafting import draft_source, medusa_tree
 from tokenmill.executors.builtin.models.loader import Loader
 from tokenmill.executors.builtin.models.medusa import MedusaHeads
 from tokenmill.executors.builtin.models.mtp import MtpHead
@@ -29,8 +29,8 @@ def load_model(setup: Setup, shard: Shard) -> tuple[Network, DraftHeads | None]:
     if draft_source(setup.engine) == "mtp":
         assert isinstance(model, Decoder) and loader is not None
         return model, MtpHead(model, loader)
-    if folder := setup.model.medusa_folder:
-        return model, MedusaHeads(folder, medusa_depth(setup), model, shard)
+    if draft_source(setup.engine) == "medusa" and (folder := setup.model.medusa_folder):
+        return model, MedusaHeads(folder, medusa_tree(setup).for_cache(model.cache_needs), model, shard)
     return model, None
 
 

@@ -11,13 +11,14 @@ from tokenmill.executors.builtin.models.linear import Linear, make_linear
 from tokenmill.executors.builtin.models.network import Network
 from tokenmill.executors.builtin.models.shard import Shard
 from tokenmill.executors.builtin.models.weights import CheckpointWeights, Weight
+from tokenmill.executors.builtin.speculation.tree import HeadTree
 
 
 class MedusaHeads:
     """A head is residual blocks and then a product with the vocabulary: its own, or the model's if it has none."""
 
-    def __init__(self, folder: Path, depth: int, model: Network, shard: Shard) -> None:
-        self.depth, self._model, self._shard = depth, model, shard
+    def __init__(self, folder: Path, tree: HeadTree, model: Network, shard: Shard) -> None:
+        self.tree, self._model, self._shard = tree, model, shard
         shape, weights = read_medusa_shape(folder), CheckpointWeights(folder, shard.device)
 
         def block(name: str) -> Linear:
@@ -30,7 +31,7 @@ class MedusaHeads:
             own = shard.part(model.vocab_size)
             return make_linear(weights.read(name, (model.vocab_size, shape.width), (own,)), model.dtype)
 
-        heads = [f"{shape.prefix}{head}" for head in range(depth)]
+        heads = [f"{shape.prefix}{head}" for head in range(tree.depth)]
         self._blocks = [[block(f"{head}.{nth}.linear") for nth in range(shape.num_blocks)] for head in heads]
         self._products = [product(f"{head}.{shape.num_blocks}.weight") for head in heads if shape.vocab_size]
 

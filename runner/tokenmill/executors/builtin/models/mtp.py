@@ -12,6 +12,7 @@ from tokenmill.executors.builtin.kernels.operands import Batch, DeltaCache, Join
 from tokenmill.executors.builtin.models.decoder import Decoder, Layer
 from tokenmill.executors.builtin.models.linear import make_linear
 from tokenmill.executors.builtin.models.loader import Loader
+from tokenmill.executors.builtin.speculation.tree import HeadTree
 
 
 class MtpHead:
@@ -20,7 +21,7 @@ class MtpHead:
     It is a decoder layer, so it must see every position, and adds its cache to the decoder's.
     """
 
-    depth = 1
+    tree = HeadTree.chain(1)
 
     def __init__(self, decoder: Decoder, loader: Loader) -> None:
         model, self._decoder, self._eps = loader.model, decoder, loader.model.eps

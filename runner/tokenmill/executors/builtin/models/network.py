@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tokenmill.executors.builtin.kernels.operands import Batch, DeltaCache, KvCache
 from tokenmill.executors.builtin.scheduling.layout import KvNeed, StateNeed
+from tokenmill.executors.builtin.speculation.tree import HeadTree
 
 
 class Network(Protocol):
@@ -28,7 +29,7 @@ class Network(Protocol):
 
 
 class DraftHeads(Protocol):
-    depth: int
+    tree: HeadTree
 
     def logits(self, hidden: Tensor, nth: int) -> Tensor:
-        """For a line's `nth` draft. Draft 0 follows the token that the line itself gave."""
+        """Of the `nth` head. Head 0 guesses what follows the token that the line itself gave."""

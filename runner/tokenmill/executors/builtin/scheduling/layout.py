@@ -20,7 +20,9 @@ CHUNK_TOKENS = 64  # that linear attention takes at once in a prompt
 # Both leave room for up to 4 tokens of a sequence that decodes, of which all but the first may be taken back.
 CONV_TAPS, CONV_RING = 4, 8
 LOG_FLUSH, LOG_ENTRIES = 4, 8
-MAX_DRAFTS = 7
+MAX_STATE_DRAFTS = LOG_ENTRIES - LOG_FLUSH - 1
+MAX_CHAIN_DRAFTS = 7
+MAX_TREE_DRAFTS = 63  # so that an int64 has a bit for each
 _ALIGNMENT = 128
 
 Numbers = TypeVar("Numbers", bound=Any)
@@ -84,6 +86,8 @@ class CacheLayout:
     window_tables: tuple[Table, ...] = ()
     state_arrays: tuple[StateArray, ...] = ()
     state_pages: int = 0
+    max_drafts: int = MAX_CHAIN_DRAFTS
+    """Of one sequence in a step."""
 
     @property
     def columns(self) -> int:
@@ -92,11 +96,6 @@ class CacheLayout:
     @property
     def state_columns(self) -> slice:
         return slice(self.columns - self.state_pages, self.columns)
-
-    @property
-    def max_drafts(self) -> int:
-        """Of one sequence in a step."""
-        return LOG_ENTRIES - LOG_FLUSH - 1 if self.state_pages else MAX_DRAFTS
 
     def window_start(self, position: Numbers) -> Numbers:
         """The first page that a token at this position sees in a window."""
@@ -122,7 +121,9 @@ class CacheLayout:
         return num_tokens // PAGE_TOKENS * (1 + len(self.window_tables)) + 2 * self.state_pages
 
 
-def lay_out(needs: Sequence[KvNeed | StateNeed], context: int, max_batch_tokens: int) -> CacheLayout:
+def lay_out(
+    needs: Sequence[KvNeed | StateNeed], context: int, max_batch_tokens: int, tree_drafts: int = 0
+) -> CacheLayout:
     attention = {index: need for index, need in enumerate(needs) if isinstance(need, KvNeed)}
     sliding = {index: need for index, need in attention.items() if 0 < need.window < context}
     if len(sliding) == len(attention):  # the main table is there in any case, as penalties read the tokens through it
@@ -150,8 +151,9 @@ def lay_out(needs: Sequence[KvNeed | StateNeed], context: int, max_batch_tokens:
     for count, size in items:
         arrays.append(StateArray(column, page_bytes // size, size))
         column += -(-count * len(states) // (page_bytes // size))
+    max_drafts = MAX_STATE_DRAFTS if states else max(MAX_CHAIN_DRAFTS, tree_drafts)
     return CacheLayout(
-        page_bytes, places, main_columns, window, tuple(tables), tuple(arrays), column - first_state_column
+        page_bytes, places, main_columns, window, tuple(tables), tuple(arrays), column - first_state_column, max_drafts
     )
 
 

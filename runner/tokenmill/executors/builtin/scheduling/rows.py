@@ -29,6 +29,7 @@ class Sequence:
     rank_score: float = 0.0
     """What beam search orders it by."""
     matcher: Any = None
+    takes_drafts: bool = True
     finish_reason: str | None = None
 
 

@@ -94,6 +94,11 @@ class Scheduler:
         self._forecast.record(len(sequence.tokens), sequence.row.request.max_tokens)
         return sequence
 
+    def redo_without_drafts(self, slot: int) -> None:
+        sequence = self.slots.sequences[slot]
+        sequence.takes_drafts = False
+        self._preempt(sequence)
+
     def drop(self, rows: set[Row]) -> None:
         """Forget rows, whether they run or wait."""
         for row in rows:
@@ -122,7 +127,7 @@ class Scheduler:
     def _preempt(self, victim: Sequence) -> None:
         """Its token in flight is lost, and drawn again later from the same noise. A beam search starts over."""
         row = victim.row
-        cohort = row.sequences if row.is_beam_search else self._prefilling or [victim]
+        cohort = row.sequences if row.is_beam_search else self._prefilling if victim in self._prefilling else [victim]
         self._vacate(cohort)
         if row.is_beam_search:
             row.restart()

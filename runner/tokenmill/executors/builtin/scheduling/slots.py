@@ -15,6 +15,7 @@ _OPTIONS = np.dtype(
         ("penalties", np.float32, 3),  # as the `penalize` kernel takes them
         ("min_tokens", np.int32),
         ("is_beam", np.bool_),
+        ("takes_drafts", np.bool_),
     ]
 )
 
@@ -23,8 +24,8 @@ class Slots:
     """Each running sequence has a slot: its index in every array here, and its line in the device's page table.
 
     A slot's positions run: prompt <= prefill (the tokens known on admission) <= scheduled, once it decodes. The last
-    scheduled position yields a token, which is in flight until it counts as generated. Drafts take the positions after
-    it, and count as scheduled only once they are accepted, so there is nothing to undo for a wrong one.
+    scheduled position yields a token, which is in flight until it counts as generated. Drafts take the places after
+    it in the cache, and count as scheduled only once they are accepted, so there is nothing to undo for a wrong one.
     """
 
     def __init__(self, count: int, layout: CacheLayout, pool: PagePool) -> None:
@@ -44,11 +45,13 @@ class Slots:
         self.tokens = np.zeros((count, 64), np.int32)  # widens with the longest answer
         self.num_drafts = np.zeros(count, np.int32)  # in flight
         self.drafts = np.zeros((count, layout.max_drafts), np.int32)
+        self.draft_gaps = np.zeros_like(self.drafts)  # how many places before a draft its parent is
         self.page_table = np.zeros((count, layout.columns), np.int32)
         self._free = list(range(count - 1, -1, -1))
         self._next_ticket = 1
         self._changed_cells: list[Indices] = []
         self._page_copies: list[tuple[int, int]] = []
+        self._moves: list[Ints] = []
         self._window_columns = np.array([table.first_column for table in layout.window_tables], np.intp)
         self._window_mask = layout.window_tables[0].mask if layout.window_tables else 0
         self._state_columns = np.arange(layout.columns)[layout.state_columns]
@@ -79,6 +82,7 @@ class Slots:
             (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
             sampling.min_tokens,
             row.is_beam_search,
+            cohort[0].takes_drafts and not row.is_beam_search,
         )
         self.tokens[slots, : len(tokens)] = tokens
 
@@ -140,6 +144,13 @@ class Slots:
         self.tokens[slots, self.num_generated[slots]] = tokens
         self.num_generated[slots] += 1
 
+    def accept_drafts(self, slots: Indices, offsets: Indices) -> None:
+        """One more for each slot. It was cached `offsets` places after its position, and the device is to move it."""
+        if offsets.any():
+            moving, offsets = slots[offsets > 0], offsets[offsets > 0]
+            self._moves.append(np.stack([self._locate(moving, self.num_scheduled[moving] + at) for at in (offsets, 0)]))
+        self.num_scheduled[slots] += 1
+
     def generated(self, slot: int) -> Ints:
         return self.tokens[slot, : self.num_generated[slot]]
 
@@ -186,6 +197,17 @@ class Slots:
     def take_page_copies(self) -> list[tuple[int, int]]:
         copies, self._page_copies = self._page_copies, []
         return copies
+
+    def take_moves(self) -> Ints | None:
+        """[(source, target), move, table] locations. No move reads what an earlier one writes."""
+        moves, self._moves = self._moves, []
+        return np.concatenate(moves, 1) if moves else None
+
+    def _locate(self, slots: Indices, places: Indices) -> Ints:
+        """[slot, table]: page * PAGE_TOKENS + offset, in the main table and then in those of windows."""
+        numbers, offsets = np.divmod(places, PAGE_TOKENS)
+        pages = self.page_table[slots[:, None], np.hstack([numbers[:, None], self._ring(numbers)])]
+        return np.asarray(pages * PAGE_TOKENS + offsets[:, None], np.int32)
 
     def _ring(self, page_numbers: Indices | Ints) -> Indices:
         """[page, table]: their columns in the window tables."""

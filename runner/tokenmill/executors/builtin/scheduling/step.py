@@ -1,8 +1,10 @@
 """Turns the scheduler's choice into the arrays of one forward pass."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.executors.builtin.scheduling.layout import CHUNK_TOKENS
 from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
@@ -33,10 +35,42 @@ class Step:
     table_cells: Indices
     table_pages: Ints
     has_drafts: bool = False
+    branches: tuple[Ints, ...] = ()
+    """Where some drafts are no chain: each token's place in the cache, and its `Nodes.skipped` as two int32."""
+
+    @property
+    def by_token(self) -> list[Ints]:
+        return [self.input_ids, self.positions, *self.branches, self.slots]
 
     @property
     def tiles(self) -> list[Ints]:
         return [self.shared_tiles, self.decode_tiles, self.prefill_tiles, self.runs, self.chunks]
+
+
+class Nodes(NamedTuple):
+    """Tokens that a draw follows. Each sequence's are a tree: its last token, which is the root, then its drafts."""
+
+    nths: Indices
+    """How far after the root it is, in the step and in the cache."""
+    depths: Indices
+    """How far after the root it would be in the text."""
+    gaps: Indices
+    """How far after its parent it is; 0 for a root."""
+    skipped: NDArray[np.int64]
+    """Bit `k` is set if the token `k` places before it is a draft but not its ancestor. In a chain none is."""
+    drafts: Indices
+    """Its id, or NO_DRAFT for a root."""
+
+    @property
+    def parents(self) -> Indices:
+        return np.arange(len(self.gaps)) - self.gaps
+
+    def successors(self, drawn: Ints) -> Indices:
+        """For each, the child that is the token drawn after it, or 0."""
+        successors, parents = np.zeros_like(self.gaps), self.parents
+        right = np.flatnonzero(drawn[parents] == self.drafts)
+        successors[parents[right]] = right
+        return successors
 
 
 @dataclass(frozen=True)
@@ -47,27 +81,31 @@ class Readout:
     slots: Indices
     """For each of `lines`, the slot that draws a token from it. A cohort draws from one line."""
     tickets: Indices
-    depths: Indices
-    """The drafts that a line follows. A slot's lines are in a row, and each counts only if those drafts were right."""
-    drafts: Ints
-    """The token that was guessed for the line, or NO_DRAFT."""
+    nodes: Nodes
+    """The token that gave the line. What is drawn counts only if that and its ancestors were right."""
     scored: list[tuple[Prefill, int]]
     """The parts of prefills whose prompt log-probabilities are wanted, each with its first line."""
 
-    def select(self, entries: Indices) -> "Readout":
-        arrays = (self.lines, self.slots, self.tickets, self.depths, self.drafts)
-        return Readout(*(array[entries] for array in arrays), scored=self.scored)  # type: ignore[misc, arg-type]
+    def of_live(self, state: Slots) -> "Readout":
+        """Without the sequences that have left their slots."""
+        if (is_live := state.ticket[self.slots] == self.tickets).all():
+            return self
+        nodes = Nodes._make(array[is_live] for array in self.nodes)
+        return Readout(self.lines[is_live], self.slots[is_live], self.tickets[is_live], nodes, self.scored)
 
 
 def build_step(slots: Slots, decoding: Indices, prefills: list[Prefill], sizes: TileSizes) -> tuple[Step, Readout]:
-    decode_positions = slots.num_scheduled[decoding] - 1
-    is_known = decode_positions < slots.num_prompt[decoding] + slots.num_generated[decoding]
-    decode_ids = np.where(is_known, slots.tokens[decoding, slots.num_generated[decoding] - 1], -1 - decoding)
+    root_positions = slots.num_scheduled[decoding] - 1
+    is_known = root_positions < slots.num_prompt[decoding] + slots.num_generated[decoding]
+    root_ids = np.where(is_known, slots.tokens[decoding, slots.num_generated[decoding] - 1], -1 - decoding)
     num_tokens = 1 + slots.num_drafts[decoding]
-    shared_tiles, decode_tiles = decoding_tiles(slots.page_table, decoding, decode_positions, sizes.shared, num_tokens)
-    owners, depths, _ = cut_runs(num_tokens, 1)
-    decode_slots, decode_positions = decoding[owners], decode_positions[owners] + depths
-    decode_ids = np.where(depths > 0, slots.drafts[decode_slots, depths - 1], decode_ids[owners])
+    shared_tiles, decode_tiles = decoding_tiles(slots.page_table, decoding, root_positions, sizes.shared, num_tokens)
+    owners, nths, _ = cut_runs(num_tokens, 1)
+    decode_slots, decoded = decoding[owners], slice(len(owners))
+    kept, readout = _plan_readout(slots, decode_slots, nths, prefills)
+    nodes = readout.nodes
+    decode_ids = np.where(nths, nodes.drafts[decoded], root_ids[owners])
+    decode_positions = root_positions[owners] + nodes.depths[decoded]
 
     prefill_slots, starts, ends = np.array([(p.slots[0], p.start, p.end) for p in prefills], np.intp).reshape(-1, 3).T
     lengths = ends - starts
@@ -82,10 +120,15 @@ def build_step(slots: Slots, decoding: Indices, prefills: list[Prefill], sizes: 
     if slots.layout.state_pages:
         runs, chunks = make_tiles(first_tokens, lengths, prefill_slots, starts, ends), cut(CHUNK_TOKENS)
     token_runs, token_offsets, _ = cut_runs(lengths, 1)
-    kept, readout = _plan_readout(slots, decode_slots, depths, decode_ids, prefills)
+    positions = np.concatenate([decode_positions, starts[token_runs] + token_offsets], dtype=np.int32)
+    branches: tuple[Ints, ...] = ()
+    if nodes.skipped.any():
+        places, skipped = positions.copy(), np.zeros((len(positions), 1), np.int64)
+        places[decoded], skipped[decoded, 0] = root_positions[owners] + nths, nodes.skipped[decoded]
+        branches = places, skipped.view(np.int32)
     step = Step(
         np.concatenate([decode_ids, *(p.tokens[p.start : p.end] for p in prefills)], dtype=np.int32),
-        np.concatenate([decode_positions, starts[token_runs] + token_offsets], dtype=np.int32),
+        positions,
         np.concatenate([decode_slots, prefill_slots[token_runs]], dtype=np.int32),
         shared_tiles,
         decode_tiles,
@@ -95,14 +138,13 @@ def build_step(slots: Slots, decoding: Indices, prefills: list[Prefill], sizes: 
         kept,
         *slots.take_table_changes(),
         has_drafts=len(decode_ids) > len(decoding),
+        branches=branches,
     )
     return step, readout
 
 
-def _plan_readout(
-    slots: Slots, decoding: Indices, depths: Indices, ids: Ints, prefills: list[Prefill]
-) -> tuple[Ints, Readout]:
-    """`decoding`, `depths` and `ids` have an entry for each token that is no prefill's."""
+def _plan_readout(slots: Slots, decoding: Indices, nths: Indices, prefills: list[Prefill]) -> tuple[Ints, Readout]:
+    """`decoding` and `nths` have an entry for each token that is no prefill's."""
     kept, lines, drawing = list(range(len(decoding))), [np.arange(len(decoding))], [decoding]
     scored, end_token = [], len(decoding)
     for prefill in prefills:
@@ -117,8 +159,20 @@ def _plan_readout(
             lines.append(np.full(len(prefill.slots), len(kept) - 1))
             drawing.append(prefill.slots)
     drawing_slots = np.concatenate(drawing)
-    drafts, drafted = np.full(len(drawing_slots), NO_DRAFT, np.int32), np.flatnonzero(depths)
-    drafts[drafted - 1] = ids[drafted]
-    depths = np.append(depths, np.zeros(len(drawing_slots) - len(depths), np.intp))
-    readout = Readout(np.concatenate(lines), drawing_slots, slots.ticket[drawing_slots], depths, drafts, scored)
+    nodes = _nodes(slots, drawing_slots, np.concatenate([nths, np.zeros(len(drawing_slots) - len(nths), np.intp)]))
+    readout = Readout(np.concatenate(lines), drawing_slots, slots.ticket[drawing_slots], nodes, scored)
     return np.array(kept or [0], np.int32), readout  # matrix products refuse an empty input
+
+
+def _nodes(state: Slots, slots: Indices, nths: Indices) -> Nodes:
+    drafts, gaps, drafted = np.full(len(nths), NO_DRAFT), np.zeros_like(nths), np.flatnonzero(nths)
+    cells = slots[drafted], nths[drafted] - 1
+    drafts[drafted], gaps[drafted] = state.drafts[cells], state.draft_gaps[cells]
+    if gaps.max(initial=0) <= 1:
+        return Nodes(nths, nths, gaps, np.zeros_like(nths), drafts)
+    entries, depths, back, skipped = np.arange(len(nths)), np.zeros_like(nths), np.zeros_like(nths), (1 << nths) - 1
+    while (next_gaps := gaps[entries - back]).any():  # each climbs to its root
+        skipped &= ~(1 << back)
+        depths += next_gaps > 0
+        back += next_gaps
+    return Nodes(nths, depths, gaps, skipped, drafts)

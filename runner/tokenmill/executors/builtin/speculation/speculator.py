@@ -23,9 +23,11 @@ class Drafter(Protocol):
 class Speculator:
     """With no `payoff` it always drafts. With one, it asks every few steps what some sequences' drafts would gain."""
 
-    def __init__(self, slots: Slots, drafter: Drafter, payoff: Payoff | None, free_tokens: int) -> None:
+    def __init__(
+        self, slots: Slots, drafter: Drafter, payoff: Payoff | None, free_tokens: int, takes_all: bool = False
+    ) -> None:
         self._slots, self._drafter, self._payoff, self._free_tokens = slots, drafter, payoff, free_tokens
-        self._least_chance = None if payoff else float(LEAST_CHANCES[0])
+        self._least_chance = None if payoff else 0.0 if takes_all else float(LEAST_CHANCES[0])
         self._review_steps = self._steps_to_review = _FEWEST_REVIEW_STEPS
         self._last_step_at = time.monotonic()
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.executors.builtin.kernels.fused.layer import ceil_power_of_2, has_large_shared_memory
+from tokenmill.executors.builtin.kernels.fused.layer import ceil_power_of_2, has_large_shared_memory, is_skipped
 from tokenmill.executors.builtin.kernels.operands import FP8, PLAIN, Batch, Form, KvCache, Scoring
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
@@ -87,9 +87,10 @@ def attend(
     def run(tiles: Tensor, most_tokens: int, launch: Launch, kind: str) -> None:
         if len(tiles):
             parts = -(-most_tokens * group // launch.rows)
+            tree = (batch.positions, batch.branches.skipped) if batch.branches and kind == "decode" else (None, None)
             _attend[(len(tiles) * num_kv_heads * parts,)](
                 queries, latent_queries, cache.keys, cache.values, gates, scoring.sinks, attended, partials, log_sums,
-                tiles, batch.page_table, batch.page_table.stride(0), *cache.table, cache.keys.stride(0),
+                tiles, *tree, batch.page_table, batch.page_table.stride(0), *cache.table, cache.keys.stride(0),
                 scoring.scale * cache.key_scale * math.log2(math.e), cache.value_scale / cache.key_scale,
                 cache.value_scale / (form.scale or 1.0),
                 *queries.stride()[:2], kind, scoring.window, scoring.softcap, num_kv_heads, group, dim, value_dim,
@@ -128,7 +129,7 @@ def _weigh(weighted, decay, weights, values):
 
 @triton.jit
 def _accumulate(
-    weighted, peak, total, queries, remainders, latent_queries, positions, pages, start, end, scale,
+    weighted, peak, total, queries, remainders, latent_queries, places, positions, skipped, pages, start, end, scale,
     MASKED: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PAIRED: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -160,7 +161,9 @@ def _accumulate(
             factor = SOFTCAP * LOG2_E
             scores = 2 * tl.sigmoid(scores * (2 * scale / factor)) - 1  # tanh
         if MASKED:
-            visible = columns[None, :] <= tl.minimum(positions, end - 1)[:, None]
+            visible = columns[None, :] <= tl.minimum(places, end - 1)[:, None]
+            if skipped is not None:
+                visible &= ~is_skipped(skipped[:, None], places[:, None] - columns[None, :])
             if WINDOW > 0:
                 visible &= columns[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible, scores, -float("inf"))
@@ -184,7 +187,7 @@ def _accumulate(
 @triton.jit(do_not_specialize=["table_stride", "first_column", "ring_mask"])
 def _attend(
     queries_ptr, latent_queries_ptr, keys_ptr, values_ptr, gates_ptr, sinks_ptr, attended_ptr, partials_ptr,
-    log_sums_ptr, tiles_ptr, table_ptr, table_stride, first_column, ring_mask, page_stride,
+    log_sums_ptr, tiles_ptr, positions_ptr, skipped_ptr, table_ptr, table_stride, first_column, ring_mask, page_stride,
     scale, latent_factor, output_factor,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KIND: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
@@ -204,7 +207,10 @@ def _attend(
     inputs, outputs = tokens * TOKEN_STRIDE + heads * HEAD_STRIDE, tokens * (KV_HEADS * GROUP) + heads
     queries = _load_rows(queries_ptr, inputs, is_real, True, DIM, _block(DIM))
     first_position = end if KIND == "shared" else end - num_tokens  # a shared prefix lies before all its tokens
-    positions = first_position + rows // GROUP
+    places = first_position + rows // GROUP
+    positions, skipped = places, None
+    if skipped_ptr is not None:  # a draft in a tree may be cached further on than its position
+        positions, skipped = tl.load(positions_ptr + tokens, is_real, 0), tl.load(skipped_ptr + tokens, is_real, 0)
 
     STORED: tl.constexpr = keys_ptr.dtype.element_ty
     # A warp cannot transpose single bytes as it loads them, so it reads FP8 values in pairs: even dims, then odd.
@@ -238,13 +244,13 @@ def _attend(
     elif KIND != "decode":
         seen_by_all = tl.minimum(first_position + 1, end) // COLUMNS * COLUMNS
         weighted, peak, total = _accumulate(
-            weighted, peak, total, queries, remainders, latent_queries, positions, pages, 0, seen_by_all, scale,
-            False, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS,
+            weighted, peak, total, queries, remainders, latent_queries, places, positions, skipped, pages,
+            0, seen_by_all, scale, False, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS,
         )  # fmt: skip
         start = seen_by_all
     weighted, peak, total = _accumulate(
-        weighted, peak, total, queries, remainders, latent_queries, positions, pages, tl.multiple_of(start, PAGE),
-        end, scale, True, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS,
+        weighted, peak, total, queries, remainders, latent_queries, places, positions, skipped, pages,
+        tl.multiple_of(start, PAGE), end, scale, True, WINDOW, SOFTCAP, PAIRED, DIM, VALUE_DIM, PAGE, COLUMNS,
     )  # fmt: skip
     if PAIRED:
         weighted = tl.interleave(weighted[0], weighted[1])

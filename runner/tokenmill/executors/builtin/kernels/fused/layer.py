@@ -93,6 +93,11 @@ def store_token(values, inside, values_ptr, peak_ptr, inverse_scale):
 
 
 @triton.jit
+def is_skipped(skipped, places_back):
+    return (skipped >> tl.minimum(tl.maximum(places_back, 0), 63) & 1) == 1
+
+
+@triton.jit
 def activate(gates, ups, NAME: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr):
     if NAME == "clamped":
         gates, ups = tl.minimum(gates, LIMIT), tl.clamp(ups, -LIMIT, LIMIT) + 1

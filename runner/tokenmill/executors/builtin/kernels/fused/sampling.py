@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill.executors.builtin.kernels.fused.layer import is_skipped
 from tokenmill.executors.builtin.kernels.operands import LANES
 
 _PENALIZING_PROGRAMS = 128  # each has a vocabulary of counters to itself
@@ -21,11 +22,18 @@ def draw(logits: Tensor, filters: Tensor, keys: Tensor) -> Tensor:
     return tokens
 
 
-def penalize(logits: Tensor, penalties: Tensor, sequences: Tensor, page_table: Tensor, history: Tensor) -> None:
+def penalize(
+    logits: Tensor,
+    penalties: Tensor,
+    sequences: Tensor,
+    page_table: Tensor,
+    history: Tensor,
+    skipped: Tensor | None = None,
+) -> None:
     num_lines, vocab_size = logits.shape
     counters = logits.new_zeros((min(num_lines, _PENALIZING_PROGRAMS), vocab_size), dtype=torch.int32)
     _penalize[(len(counters),)](
-        logits, penalties, sequences, page_table, history, counters, num_lines,
+        logits, penalties, sequences, page_table, history, skipped, counters, num_lines,
         vocab_size, page_table.stride(0), history.shape[1], 1024, num_warps=8,
     )  # fmt: skip
 
@@ -147,7 +155,7 @@ def _load_history(pages_ptr, history_ptr, positions, inside, PAGE: tl.constexpr)
 
 @triton.jit(do_not_specialize=["num_lines"])
 def _penalize(
-    logits_ptr, penalties_ptr, sequences_ptr, table_ptr, history_ptr, counters_ptr, num_lines,
+    logits_ptr, penalties_ptr, sequences_ptr, table_ptr, history_ptr, skipped_ptr, counters_ptr, num_lines,
     VOCAB: tl.constexpr, TABLE_STRIDE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A counter holds twice a token's count in the answer, plus 1 if the prompt has it."""
@@ -161,6 +169,8 @@ def _penalize(
             positions = first + tl.arange(0, BLOCK)
             inside = positions < length
             tokens = _load_history(pages_ptr, history_ptr, positions, inside, PAGE)
+            if skipped_ptr is not None:
+                inside &= ~is_skipped(tl.load(skipped_ptr + line), length - 1 - positions)
             tl.atomic_or(counters_ptr + tokens, 1, positions < num_prompt, sem="relaxed")
             tl.atomic_add(counters_ptr + tokens, 2, inside & (positions >= num_prompt), sem="relaxed")
         tl.debug_barrier()

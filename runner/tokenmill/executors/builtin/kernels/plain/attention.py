@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokenmill.executors.builtin.kernels.operands import PLAIN, Batch, Form, KvCache, Scoring
+from tokenmill.executors.builtin.kernels.operands import PLAIN, Batch, Form, KvCache, Scoring, is_skipped
 from tokenmill.executors.builtin.kernels.plain.layer import quantize
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
@@ -130,10 +130,12 @@ def _bundle(tiles: Tensor, batch: Batch, cache: KvCache, group: int, window: int
             starts // PAGE_TOKENS + torch.arange(-(-longest // PAGE_TOKENS)), (ends - 1) // PAGE_TOKENS
         )
         columns = (starts + torch.arange(page_numbers.shape[1] * PAGE_TOKENS))[:, None]
-        positions = batch.positions[tokens][:, :, None]
-        visible = (columns <= positions) & (columns < ends[:, None])
+        places = batch.places[tokens][:, :, None]
+        visible = (columns <= places) & (columns < ends[:, None])
+        if batch.branches:
+            visible &= ~is_skipped(batch.branches.skipped[tokens][:, :, None], places - columns)
         if window:
-            visible &= columns > positions - window
+            visible &= columns > batch.positions[tokens][:, :, None] - window
         heads = torch.arange(num_kv_heads * group).view(-1, 1, group)
         sources = tokens[:, None, :, None] * (num_kv_heads * group) + heads
         yield _Bundle(

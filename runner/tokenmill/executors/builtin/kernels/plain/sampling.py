@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.executors.batches import splitmix64
-from tokenmill.executors.builtin.kernels.operands import LANES
+from tokenmill.executors.builtin.kernels.operands import LANES, is_skipped
 
 
 def draw(logits: Tensor, filters: Tensor, keys: Tensor) -> Tensor:
@@ -27,16 +27,26 @@ def draw(logits: Tensor, filters: Tensor, keys: Tensor) -> Tensor:
     return tokens.where(is_sound, -1).int()
 
 
-def penalize(logits: Tensor, penalties: Tensor, sequences: Tensor, page_table: Tensor, history: Tensor) -> None:
+def penalize(
+    logits: Tensor,
+    penalties: Tensor,
+    sequences: Tensor,
+    page_table: Tensor,
+    history: Tensor,
+    skipped: Tensor | None = None,
+) -> None:
     """Lower, in place, the logits of tokens that a sequence already holds.
 
     `penalties` is [line, (repetition, presence, frequency)], `sequences` is [line, (slot, prompt length, length)], and
-    `history` holds the token ids by [page, token], as the cache holds their keys.
+    `history` holds the token ids by [page, token], as the cache holds their keys. `skipped` is as in `Branches`, for
+    the last of each line's tokens.
     """
-    for line, (repetition, presence, frequency), (slot, num_prompt, length) in zip(
-        logits, penalties.tolist(), sequences.tolist(), strict=True
+    for nth, (line, (repetition, presence, frequency), (slot, num_prompt, length)) in enumerate(
+        zip(logits, penalties.tolist(), sequences.tolist(), strict=True)
     ):
         tokens = history[page_table[slot, : -(-length // history.shape[1])]].view(-1)[:length]
+        if skipped is not None:
+            tokens = tokens[~is_skipped(skipped[nth, None], torch.arange(length - 1, -1, -1))]
         seen = line[tokens]
         line[tokens] = torch.where(seen < 0, seen * repetition, seen / repetition)
         generated, counts = torch.unique(tokens[num_prompt:], return_counts=True)
