@@ -107,6 +107,7 @@ def main():
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--ways", nargs="+", default=["none", "auto"], help="values of engine.speculation")
     parser.add_argument("--medusa-heads", type=Path)
+    parser.add_argument("--medusa-choices", type=json.loads, help="a tree, such as [[0],[1],[0,0]]")
     parser.add_argument("--in-process", action="store_true", help="time the executor alone, which starts sooner")
     arguments = parser.parse_args()
     problems = [json.loads(line) for line in arguments.gsm8k.read_text(encoding="utf-8").splitlines()]
@@ -116,11 +117,8 @@ def main():
         prompts, first_rate = encode(model, questions_of(workload, problems)[: int(rows) if rows else None]), None
         for way in arguments.ways:
             heads = str(arguments.medusa_heads.absolute()) if arguments.medusa_heads and way != "ngram" else None
-            task = (
-                Engine(model=model, backend="builtin", speculation=way, medusa_heads=heads),
-                SAMPLING[workload],
-                prompts,
-            )
+            medusa = {"medusa_heads": heads, "medusa_choices": heads and arguments.medusa_choices}
+            task = (Engine(model=model, backend="builtin", speculation=way, **medusa), SAMPLING[workload], prompts)
             stats = generate(*task)[1] if arguments.in_process else run_job(*task)
             rate, counters = stats["output_tokens_per_second"], stats["counters"]
             first_rate = first_rate or rate

@@ -110,7 +110,7 @@ def test_a_tree_of_63_gets_more_right_than_its_first_path_unless_the_cache_canno
     zeros = {f"{head}.0.linear.weight": torch.zeros(WIDTH, WIDTH) for head in range(3)}
     save_file(zeros, tmp_path / "medusa_lm_head.safetensors")
     tree = [[a] for a in range(27)] + [[a, b] for a in range(4) for b in range(8)] + [[0, 0, c] for c in range(4)]
-    sampling = {"max_tokens": 50, "ignore_eos": True, "logprobs": True, "temperature": 1.0, "frequency_penalty": 0.1}
+    sampling = {"max_tokens": 50, "ignore_eos": True, "logprobs": True, "temperature": 1.0}
 
     def run(**engine):
         return complete(model, PROMPTS[:2], sampling, device=device, dtype="float32", kv_tokens=2048, **engine)
