@@ -17,6 +17,7 @@ OPTIONS = [
     {"temperature": 0.8, "n": 12},
     {"top_k": 20, "top_p": 0.8, "min_p": 0.05, "n": 3},
     {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2},
+    {"frequency_penalty": -2.0, "temperature": 1.0, "n": 4},  # any token that a history wrongly holds comes back
     {"beam_width": 3, "max_tokens": 12},
     {"regex": "[a-z]{3}( [0-9]{2}[a-z]{4}){3}", "temperature": 1.0, "n": 2},
     {"max_tokens": 5},

@@ -32,7 +32,7 @@ class Drafting(NamedTuple):
 def schedule_drafts(slots: Slots, decoding: Indices, drafts: Drafts, room: int) -> int:
     """The likeliest that fit in the step's room and the free pages. Returns their number.
 
-    They take no more places than the rest of the answer could, so a sequence needs no pages but those forecast.
+    They take no more places than the rest of the answer could, so a sequence never outgrows its main table.
     """
     scheduled, nths = slots.num_scheduled[decoding], np.arange(drafts.tokens.shape[1])
     limits = slots.num_prompt[decoding] + slots.max_tokens[decoding] - scheduled - 1
