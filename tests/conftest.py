@@ -1,9 +1,10 @@
+import gc
 import os
 import shutil
 
 import pytest
 
-from support.models import save_tiny_model
+from support.models import save_tiny_model, with_config
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
 
@@ -11,8 +12,13 @@ HAS_GPU = shutil.which("nvidia-smi") is not None
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Tests start thousands of processes, each of which would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+gc.set_threshold(10_000)
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 def pytest_runtest_setup(item):
@@ -24,3 +30,10 @@ def pytest_runtest_setup(item):
 def tiny_model(tmp_path_factory):
     """The folder of a two-layer random Llama with a tokenizer and a chat template."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def quick_model(tiny_model, tmp_path_factory):
+    """The same network as a Mistral, whose engine starts a quarter sooner: transformers imports more for a Llama."""
+    changes = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": None}
+    return with_config(tiny_model, tmp_path_factory.mktemp("quick"), **changes)

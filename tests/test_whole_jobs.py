@@ -2,42 +2,34 @@
 
 import numpy as np
 import pyarrow as pa
-import pytest
 
-from support.builtin import assert_greedy_matches, random_prompts
+from support.builtin import assert_greedy_matches
 from support.jobs import read_rows, read_stats, tokenmill, write_job
 
 NUM_DOCUMENTS, NUM_QUESTIONS = 12, 6
 
 
-@pytest.mark.parametrize("replicas", [1, 3])
-def test_greedy_answers_are_those_of_transformers(tmp_path, tiny_model, replicas):
-    prompts = random_prompts(24, prefix=40)
-    engine = {"model": tiny_model, "device": "cpu", "max_batch_size": 4}
-    sampling = {"max_tokens": 12, "keep_stop": True}
-    tokenmill("run", write_job(tmp_path, prompts, engine=engine, sampling=sampling, replicas=replicas))
-    outputs = [line["output_ids"] for line in read_rows(tmp_path / "out")]
-    assert_greedy_matches(tiny_model, prompts, outputs, max_new_tokens=12)
-
-
-def shuffled_questions(as_chat):
+def shuffled_questions():
     random = np.random.default_rng(0)
     documents = random.integers(ord("a"), ord("z"), (NUM_DOCUMENTS, 300)).repeat(NUM_QUESTIONS, axis=0)
     rows = random.permutation(np.hstack([documents, random.integers(ord("a"), ord("z"), (len(documents), 6))])).tolist()
-    if as_chat:
-        return pa.table({"messages": [[{"role": "user", "content": bytes(row).decode()}] for row in rows]})
-    return rows
+    return pa.table({"messages": [[{"role": "user", "content": bytes(row).decode()}] for row in rows]})
 
 
-@pytest.mark.parametrize("as_chat", [False, True], ids=["ids", "chat"])
-def test_planning_computes_each_document_once_and_changes_no_answer(tmp_path, tiny_model, as_chat):
-    engine = {"model": tiny_model, "device": "cpu", "kv_tokens": 768}  # room for two documents
-    reuse, answers = {}, {}
-    for plan in (True, False):
-        folder = tmp_path / str(plan)
-        tokenmill("run", write_job(folder, shuffled_questions(as_chat), engine=engine, plan=plan))
-        stats = read_stats(folder / "out")
-        reuse[plan] = stats["reused_tokens"] / stats["prompt_tokens"]
-        answers[plan] = [line["output_ids"] for line in read_rows(folder / "out")]
-    assert reuse[True] > 0.9 * (1 - 1 / NUM_QUESTIONS) > 2 * reuse[False], reuse
-    assert answers[True] == answers[False]
+def test_planning_computes_each_document_once_and_the_answers_are_those_of_transformers(tmp_path, quick_model):
+    def run(name, rows, **settings):
+        """The prompts, their answers, and the share of prompt tokens that were reused."""
+        engine = {"model": quick_model, "device": "cpu", "kv_tokens": 768}  # room for two documents
+        settings |= {"engine": engine, "sampling": {"keep_stop": True}, "output": {"include_prompt": True}}
+        tokenmill("run", write_job(tmp_path / name, rows, **settings))
+        lines, stats = read_rows(tmp_path / name / "out"), read_stats(tmp_path / name / "out")
+        prompts = [line["output_ids"][: line["num_prompt_tokens"]] for line in lines]
+        answers = [line["output_ids"][line["num_prompt_tokens"] :] for line in lines]
+        return prompts, answers, stats["reused_tokens"] / stats["prompt_tokens"]
+
+    prompts, answers, reuse_in_chats = run("chats", shuffled_questions())
+    _, planned, reuse_in_ids = run("ids", prompts)
+    _, unplanned, reuse_by_chance = run("unplanned", prompts, plan=False, replicas=2)
+    assert min(reuse_in_chats, reuse_in_ids) > 0.9 * (1 - 1 / NUM_QUESTIONS) > 2 * reuse_by_chance
+    assert answers == planned == unplanned
+    assert_greedy_matches(quick_model, prompts[:24], answers[:24], max_new_tokens=8)

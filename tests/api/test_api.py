@@ -60,9 +60,9 @@ def test_a_warm_up_and_streaming_leave_no_trace_in_the_figures(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def executor(tiny_model):
+def executor(quick_model):
     varying = ["stop", "stop_ids", "stop_sequences", "keep_stop", "seed", "n"]
-    engine = {"model": str(tiny_model), "backend": "builtin", "device": "cpu"}
+    engine = {"model": str(quick_model), "backend": "builtin", "device": "cpu"}
     with tokenmill.open_executor(engine, {"temperature": 1.0, "max_tokens": 30}, varying=varying) as executor:
         yield executor
 
@@ -133,8 +133,8 @@ def test_prompts_and_options_may_come_straight_from_arrow_and_numpy(tmp_path):
     assert result.output_ids == answer([7, 8], 0, max_tokens=3, vocab_size=TINY_VOCAB_SIZE, seed=9)
 
 
-def test_the_examples_on_the_page_run(tmp_path, tiny_model):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)).replace(SMOLLM, str(tiny_model))
+def test_the_examples_on_the_page_run(tmp_path, quick_model):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)).replace(SMOLLM, str(quick_model))
     code += "import sys; assert not {'torch', 'mpi4py.MPI'} & set(sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True, timeout=300)
     assert "Name a colour." in printed and len(tokenmill.read_results(tmp_path / "out" / "answers")) == 2

@@ -41,9 +41,9 @@ def test_a_sample_is_timed_after_a_warm_up_and_beside_another_backend(tmp_path):
     assert "output folder" in tokenmill("bench", job, "--report", tmp_path / "out/report.json", status=2)
 
 
-def test_a_synthetic_load_needs_only_a_config_and_is_compared_with_transformers(tmp_path, tiny_model):
+def test_a_synthetic_load_needs_only_a_config_and_is_compared_with_transformers(tmp_path, quick_model):
     (tmp_path / "shape").mkdir()
-    shutil.copy(tiny_model / "config.json", tmp_path / "shape")
+    shutil.copy(quick_model / "config.json", tmp_path / "shape")
     (tmp_path / "job.yaml").write_text("engine: {model: shape, weights: random}\n")
     lengths = ["--input-len", 24, "--output-len", 6, "--requests", 10]
     report, _ = bench(tmp_path / "job.yaml", *lengths, "--against", "transformers")

@@ -198,8 +198,8 @@ def test_slurms_refusal_is_passed_on(slurm, tmp_path):
 
 
 @pytest.mark.slurm
-def test_a_real_model_runs_on_the_fake_gpus(slurm, tmp_path, tiny_model):
-    job = write_job(tmp_path, 20, extends=ROOT / "configs/clusters/local.yaml", engine={"model": tiny_model})
+def test_a_real_model_runs_on_the_fake_gpus(slurm, tmp_path, quick_model):
+    job = write_job(tmp_path, 20, extends=ROOT / "configs/clusters/local.yaml", engine={"model": quick_model})
     job_id = slurm.run(*TOKENMILL, "submit", job, "--parsable").stdout.strip()
     assert slurm.wait_for_end(job_id, 240) == "COMPLETED"
     stats = read_stats(tmp_path / "out")

@@ -20,6 +20,7 @@ from support.jobs import TOKENMILL, UNUSED_ID, assert_echoed, environment, read_
 from support.slurm import local_cluster, wait_until
 from tokenmill.store.claim import read_owner
 from tokenmill.store.folder import OutputFolder
+from tokenmill.store.verify import verify_output
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("surviving")]
 
@@ -89,7 +90,7 @@ class Scene:
         assert self.end() == ("COMPLETED", 0), self.log
         assert int(self.cluster.show(self.id, "RestartCnt")) == restarts, self.log
         assert_echoed(self.out.path, NUM_ROWS)
-        self.cluster.run(*TOKENMILL, "verify", self.out.path, timeout=PATIENCE_SECONDS)
+        assert verify_output(self.out)[1] == []
 
     def assert_first_attempt_committed(self):
         first = read_stats(self.out.path)["attempts"][0]
@@ -97,6 +98,7 @@ class Scene:
 
 
 NEVER_UNASKED = {"commit_seconds": 3600}
+ONE_NODE = {"nodes": 1}
 
 
 @story
@@ -116,14 +118,14 @@ def a_launcher_that_never_exits_does_not_hold_the_allocation(scene):
     (srun := scene.folder / "bin/srun").parent.mkdir()
     srun.write_text(f'#!/bin/bash\n{shutil.which("srun")} "$@"\ntrap "" TERM\nexec sleep 1000\n')
     srun.chmod(0o755)
-    scene.submit(stalls=0, path=f"{srun.parent}:{os.environ['PATH']}")
+    scene.submit(stalls=0, slurm=ONE_NODE, path=f"{srun.parent}:{os.environ['PATH']}")
     scene.assert_verified(restarts=0)
     assert "the ranks are done, but srun has not exited" in scene.log
 
 
 @story
 def an_outage_gives_the_nodes_back_for_a_while(scene):
-    scene.submit(stalls=0, slurm={"options": ["--hold"]}, engine={"stall_seconds": 20})
+    scene.submit(stalls=0, slurm=ONE_NODE | {"options": ["--hold"]}, engine={"stall_seconds": 20})
     os.mkfifo(hanging := scene.folder / "model/generation_config.json")
     scene.cluster.run("scontrol", "release", scene.id)
     scene.wait(lambda: "storage does not answer" in scene.log)
@@ -167,8 +169,8 @@ def an_operator_requeues_it(scene):
 
 @story
 def without_requeue_a_drain_submits_a_successor(scene):
-    scene.submit(slurm={"requeue": False})
-    scene.wait_for_stall()
+    scene.submit(slurm=ONE_NODE | {"requeue": False}, stalls=1)
+    scene.wait_for_stall(engines=1)
     scene.cluster.run("scancel", "--batch", "--signal=USR1", scene.id)
     assert scene.end() == ("FAILED", 75)
     scene.follow_successor()
@@ -223,7 +225,7 @@ def a_lost_rank_starts_the_step_again(scene):
 
 @story
 def a_frozen_rank_0_with_no_peer_is_ended(scene):
-    scene.submit(slurm={"nodes": 1}, stalls=1, engine={"stall_seconds": 15})
+    scene.submit(slurm=ONE_NODE, stalls=1, engine={"stall_seconds": 15})
     scene.wait_for_stall(engines=1)
     os.kill(scene.coordinator, signal.SIGSTOP)
     scene.assert_verified(restarts=0)

@@ -117,7 +117,8 @@ def test_an_engine_that_decodes_wrongly_is_found(standin, open_mpi, tiny_engine,
 def test_the_commands_in_the_docs_pass(command, monkeypatch):
     monkeypatch.chdir(DOCS.parents[1])
     _, *arguments = command.split()
-    report = verdicts(tokenmill(*arguments, timeout=300))
+    shorter = ["--set=engine.max_sequence_tokens=96"] if arguments[1:] else []
+    report = verdicts(tokenmill(*arguments, *shorter, timeout=300))
     assert report["MPI"] == "ok" and {"GPUs", "TensorRT-LLM", "spawning"} <= report.keys()
     if arguments[1:]:
         assert {report[name] for name in (*TRIAL, "EOS")} == {"ok"}

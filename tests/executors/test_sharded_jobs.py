@@ -139,9 +139,9 @@ def test_an_engine_over_two_nodes_survives_a_killed_rank(start, expected, two_wa
 
 
 @pytest.mark.slurm
-def test_builtin_over_two_nodes_survives_a_killed_rank(tmp_path, tiny_model, slurm):
+def test_builtin_over_two_nodes_survives_a_killed_rank(tmp_path, quick_model, slurm):
     prompts, sampling = random_prompts(40), SAMPLING | {"max_tokens": 20}
-    engine = {"model": tiny_model, "backend": "builtin", "tensor_parallel": 2, "max_batch_size": 2}
+    engine = {"model": quick_model, "backend": "builtin", "tensor_parallel": 2, "max_batch_size": 2}
     job = write_job(tmp_path, prompts, engine=engine, sampling=sampling, output={"commit_seconds": 0.2})
     process = start_tokenmill("run", job, launcher=slurm.command(*TWO_NODES), GLOO_SOCKET_IFNAME="lo")
     try:
@@ -150,7 +150,7 @@ def test_builtin_over_two_nodes_survives_a_killed_rank(tmp_path, tiny_model, slu
         rank.kill()
     finally:
         finish(process, timeout=240)
-    unsharded = generate(setup_for(tiny_model, sampling, backend="builtin", device="cpu"), prompts)
+    unsharded = generate(setup_for(quick_model, sampling, backend="builtin", device="cpu"), prompts)
     assert [line["output_ids"] for line in read_rows(tmp_path / "out")] == [line["output_ids"] for line in unsharded]
     assert read_stats(tmp_path / "out")["engine_failures"] == 1
 

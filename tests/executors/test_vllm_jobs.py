@@ -80,7 +80,7 @@ def test_a_killed_engine_core_costs_a_restart_and_no_row(model, tmp_path, watche
     [
         # On the CPU, vLLM makes a stage's buffers only when it compiles.
         ({"model_type": "llama"}, {"pipeline_parallel": 2, "cuda_graphs": True, "options": TRACED}),
-        # Its CPU kernel crashes on experts that another rank holds, so expert_parallel cannot run here.
+        # Its CPU kernel crashes on experts that another rank holds, so test_vllm_sharded.py has expert_parallel.
         ({"model_type": "mixtral", "num_local_experts": 4}, {"tensor_parallel": 2}),
     ],
     ids=["pipeline", "tensor"],

@@ -1,4 +1,4 @@
-"""Runs each file in jobs/ that uses SmolLM2, on its first rows."""
+"""Runs each file in jobs/ on its first rows. slurm.yaml is the quickstart again, and the tests of Slurm submit it."""
 
 import json
 import math
@@ -11,13 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.jobs import read_rows, read_stats, tokenmill
-from support.models import SMOLLM
 from tokenmill.checkpoint.locate import locate_model
 from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.job.load import load_job
 
 JOBS = Path(__file__).parents[2] / "jobs"
-ENGINES = {path: load_job(path).engine for path in sorted(JOBS.glob("*.yaml"))}
 ROWS = 2
 
 
@@ -47,23 +45,26 @@ def labels(results):
     assert [result["output_text"] for result in results] == [" positive", " negative"]
 
 
-EXPECTED = {check.__name__: check for check in (quickstart, synthetic_data, teacher_logprobs, rl_rollouts, labels)}
+CHECKS = (quickstart, synthetic_data, teacher_logprobs, rl_rollouts, labels)
+EXPECTED = {check.__name__.replace("_", "-"): check for check in CHECKS}
 
 
-@pytest.mark.parametrize(
-    "path",
-    [path for path, engine in ENGINES.items() if engine.model == SMOLLM and not engine.medusa_heads],
-    ids=lambda path: path.stem,
-)
-def test_the_job_runs(path, tmp_path):
+def test_no_job_is_left_out():
+    assert {path.stem for path in JOBS.glob("*.yaml")} == {*EXPECTED, "medusa", "slurm"}
+    on_slurm, alone = (load_job(JOBS / f"{name}.yaml") for name in ("slurm", "quickstart"))
+    assert on_slurm.model_dump(exclude={"output", "slurm"}) == alone.model_dump(exclude={"output", "slurm"})
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_job_runs(name, tmp_path):
+    path = JOBS / f"{name}.yaml"
     overrides = [f"output.path={tmp_path}/out", f"input.limit={ROWS}"]
     if load_job(path).sampling.max_tokens > 12:
         overrides.append("sampling.max_tokens=12")
     tokenmill("run", path, *(f"--set={override}" for override in overrides), timeout=300)
     results = read_rows(tmp_path / "out")
     assert {(result["row"], result["error"]) for result in results} == {(row, None) for row in range(ROWS)}
-    if check := EXPECTED.get(path.stem.replace("-", "_")):
-        check(results)
+    EXPECTED[name](results)
 
 
 @pytest.mark.slow
@@ -89,7 +90,7 @@ def test_the_medusa_job_runs_on_heads_that_the_script_trains(tmp_path):
 
 
 def test_the_quickstart_ids_are_its_questions_as_chats():
-    tokenizer = load_tokenizer(locate_model(ENGINES[JOBS / "quickstart.yaml"], weights=False))
+    tokenizer = load_tokenizer(locate_model(load_job(JOBS / "quickstart.yaml").engine, weights=False))
     table = pq.read_table(JOBS / "inputs/quickstart.parquet").to_pydict()
     chats = [tokenizer.render_chat([{"role": "user", "content": question}]) for question in table["question"]]
     assert tokenizer.encode(chats, is_chat=True) == table["input_ids"]

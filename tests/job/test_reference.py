@@ -31,7 +31,8 @@ def test_every_setting_is_explained():
 
 @pytest.mark.parametrize("path", [*ROOT.glob("jobs/**/*.yaml"), *ROOT.glob("configs/**/*.yaml")], ids=lambda p: p.name)
 def test_an_editor_accepts_our_files(path):
-    jsonschema.validate(read_file(path).values, json.loads((ROOT / "docs/job.schema.json").read_text()))
+    schema = json.loads((ROOT / "docs/job.schema.json").read_text())
+    jsonschema.Draft202012Validator(schema).validate(read_file(path).values)
 
 
 @pytest.mark.parametrize(

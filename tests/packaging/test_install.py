@@ -48,7 +48,7 @@ def assert_runs_a_job(python, folder, model):
     assert "--mpi=pmi2" in run(python.with_name("tokenmill"), "submit", job, "--dry-run", **bare)
 
 
-def test_a_wheel_runs_a_job(tmp_path, tiny_model):
+def test_a_wheel_runs_a_job(tmp_path, quick_model):
     """It borrows its dependencies, apart from MPICH, from the environment of the tests."""
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
@@ -57,7 +57,7 @@ def test_a_wheel_runs_a_job(tmp_path, tiny_model):
     install(python, "--no-deps", wheel, "mpich")
     (packages,) = tmp_path.glob("env/lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert_runs_a_job(python, tmp_path / "elsewhere", tiny_model)
+    assert_runs_a_job(python, tmp_path / "elsewhere", quick_model)
 
 
 @pytest.mark.slow

@@ -143,8 +143,8 @@ def test_a_function_that_always_fails_stops_the_job(tmp_path):
     assert "first 1,000 rows" in (printed := tokenmill("run", job, status=1)) and "KeyError: 'act'" in printed
 
 
-def test_one_engine_generates_and_scores(tmp_path, tiny_model):
-    engine = {"model": tiny_model, "backend": "builtin", "device": "cpu"}
+def test_one_engine_generates_and_scores(tmp_path, quick_model):
+    engine = {"model": quick_model, "backend": "builtin", "device": "cpu"}
     tokenmill("run", write_job(tmp_path, 4, rollout="support.rollouts:score_own_answer", engine=engine), timeout=300)
     for record in (result.record for result in read_results(tmp_path / "out")):
         assert record["scored"] == pytest.approx(record["generated"], abs=1e-4) and record["other"] < 0

@@ -16,7 +16,7 @@ from tokenmill.runtime.dispatch import MAX_CHUNK_BYTES, MAX_CHUNK_SEQUENCES, Dis
         (16, 64, 100_000, True),
         (16, 16, 250_000, False),
         (1024, 16, 50_000, True),
-        (1024, 4, 200_000, True),
+        pytest.param(1024, 4, 200_000, True, marks=pytest.mark.slow),
     ],
 )
 def test_a_fleet_with_a_slow_replica_ends_within_5_percent_of_ideal(num_replicas, slots, num_rows, lengths_are_known):

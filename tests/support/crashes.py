@@ -17,7 +17,7 @@ from tokenmill.report.finish import finish_attempt
 NUM_ROWS = 12
 NUM_SAMPLES = 2
 OTHER_JOB = store.FINGERPRINT | {"sampling.seed": "1"}
-_CHANGES = {os.rename, os.replace, os.unlink, os.fsync, os.utime}
+_CHANGES = {"os.rename", "os.remove", "os.fsync", "os.utime"}  # audit events; replace and unlink raise the first two
 
 
 def scenario(out, **options):
@@ -34,11 +34,12 @@ def scenario(out, **options):
 def die_at(step):
     steps = itertools.count()
 
-    def watch(frame, event, function):
-        if event == "c_call" and function in _CHANGES and next(steps) == step:
+    def watch(event, arguments):
+        if event in _CHANGES and next(steps) == step:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    sys.setprofile(watch)
+    fsync, os.fsync = os.fsync, lambda file: sys.audit("os.fsync") or fsync(file)  # it has no event of its own
+    sys.addaudithook(watch)
 
 
 def main(folder, name):

@@ -1,5 +1,9 @@
 """What all sections of a job file have in common."""
 
+import ast
+import inspect
+import itertools
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Annotated, Any, TypeVar
 
@@ -46,13 +50,31 @@ class Only:
         return handler(schema) | {"backends": list(self.backends)}
 
 
+def _field_docstrings(section: type) -> Iterator[tuple[str, str]]:
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    for neighbours in itertools.pairwise(ast.iter_child_nodes(definition)):
+        match neighbours:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(docstring))):
+                yield name, inspect.cleandoc(docstring)
+
+
 class Section(BaseModel):
     """Immutable, closed to unknown keys, and documented by the docstring under each field.
 
     A field states its `Effect` and its backends in its annotation: `Annotated[int, Effect.NONE, Only("builtin")]`.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """Pydantic's `use_attribute_docstrings` would parse our source at the start of every process."""
+        described = handler(schema)
+        fields = handler.resolve_ref_schema(described)["properties"]
+        for owner in reversed(cls.__mro__[: cls.__mro__.index(Section)]):
+            for name, docstring in _field_docstrings(owner):
+                fields[name]["description"] = docstring
+        return described
 
     @classmethod
     def effect_of(cls, name: str) -> Effect:

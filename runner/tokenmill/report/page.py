@@ -1,5 +1,6 @@
 """report.html: one page with no scripts, and nothing to fetch."""
 
+import functools
 from pathlib import Path
 from typing import Literal
 
@@ -22,16 +23,7 @@ _MOST_LINES = 64
 
 
 def render_report(out: OutputFolder, manifest: Manifest, stats: Stats) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    for function in (format.number, format.counted, format.percent, format.duration, format.size):
-        environment.filters[function.__name__] = function
-    return environment.get_template("page.html.jinja").render(
+    return _template().render(
         name=out.path.resolve().name,
         stats=stats,
         findings=findings(stats),
@@ -47,6 +39,20 @@ def render_report(out: OutputFolder, manifest: Manifest, stats: Stats) -> str:
         throughput=_throughput_chart(stats["timeline"]),
         memory=_memory_charts(stats["timeline"]),
     )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for function in (format.number, format.counted, format.percent, format.duration, format.size):
+        environment.filters[function.__name__] = function
+    return environment.get_template("page.html.jinja")
 
 
 def _throughput_chart(timeline: Timeline | None) -> Chart | None:
