@@ -14,6 +14,7 @@ from support.slurm import open_mpi  # noqa: F401
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.dataset import open_dataset
 from tokenmill.job.load import load_job
+from tokenmill.tools.bench.against import OtherTool
 from tokenmill.tools.bench.report import benchmark
 from tokenmill.tools.bench.workload import WorkloadShape, make_workload, sample_rows
 
@@ -108,6 +109,22 @@ def test_a_sample_keeps_the_jobs_columns_and_options(tmp_path):
 def test_a_benchmark_that_cannot_run_is_refused_first(tmp_path, shape, against, message):
     with pytest.raises(InvalidJob, match=message):
         benchmark(load_job(write_job(tmp_path)), shape, against)
+
+
+def test_vllm_is_timed_without_our_tuning_but_with_our_sampling(tmp_path_factory, tiny_model, monkeypatch, caplog):
+    def vllm_for(sampling=(), **engine):
+        folder = tmp_path_factory.mktemp("job")
+        job = load_job(write_job(folder, engine={"model": tiny_model, **engine}, sampling=dict(sampling)))
+        return OtherTool("vllm", make_workload(job, WorkloadShape(requests=4), folder))._on_vllm.setup.engine
+
+    monkeypatch.setattr("tokenmill.executors.vllm.is_installed", lambda: True)
+    caplog.set_level("INFO", "tokenmill")
+    engine = vllm_for(speculation="ngram", scheduler_policy="guaranteed_no_evict", max_batch_size=7)
+    assert (engine.backend, engine.scheduler_policy, engine.max_batch_size) == ("vllm", None, 7)
+    assert "without engine.speculation, engine.scheduler_policy" in caplog.text
+    assert vllm_for(backend="vllm", options={"block_size": 32}).options == {"block_size": 32}
+    with pytest.raises(InvalidJob, match=r"^--against vllm: sampling\.temperature"):
+        vllm_for({"temperature": 3})
 
 
 # Upstream's tools cannot be installed here. These accept their options and formats, and report 1 token/s per token.

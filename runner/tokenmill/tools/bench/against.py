@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import logging
 import os
 import re
 import shutil
@@ -22,11 +23,14 @@ from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.executors import vllm
 from tokenmill.executors.protocol import Blueprint
 from tokenmill.inputs.dataset import open_dataset
+from tokenmill.job.spec import Job
 from tokenmill.rows.prepare import Preparer
-from tokenmill.runtime.resolve import resolve
+from tokenmill.runtime.resolve import Resolved, resolve
 from tokenmill.store.folder import OutputFolder
 from tokenmill.tools.bench.timing import Figures
 from tokenmill.tools.bench.workload import Workload, change
+
+log = logging.getLogger(__name__)
 
 Requests = list[tuple[list[int], list[int]]]  # each prompt, and the length of each of its answers
 
@@ -34,6 +38,10 @@ TOOLS = ("transformers", "vllm", "trtllm-bench", "gptManagerBenchmark")
 # What a tool would leave undone, and so be timed on less work than we were.
 _BEYOND_ALL = ("json_schema", "regex", "choices", "logprobs", "top_logprobs", "prompt_logprobs")
 _FOR_TRANSFORMERS = ("top_k", "top_p", "min_p", "repetition_penalty")
+_NOT_FOR_VLLM = (
+    *("speculation", "medusa_heads", "medusa_choices"),
+    *("scheduler_policy", "chunked_prefill", "kv_fraction", "kv_tokens", "mode", "options"),
+)
 
 
 class OtherTool:
@@ -54,9 +62,7 @@ class OtherTool:
                 raise InvalidJob("--against transformers needs torch, and a checkpoint as engine.model")
             return
         if name == "vllm":
-            if not vllm.is_installed():
-                raise InvalidJob("--against vllm: it is not installed here")
-            self._on_vllm = resolve(change(workload.job, {"engine.backend": "vllm"}))
+            self._on_vllm = _resolve_on_vllm(workload.job, self._setup.engine.backend)
             return
         if name == "gptManagerBenchmark" and not model.is_tensorrt:
             raise InvalidJob("--against gptManagerBenchmark needs a TensorRT engine folder as engine.model")
@@ -153,8 +159,8 @@ class OtherTool:
         assert place
         scratch = make_scratch()
         command = engine_command(place, blueprint, list(map(str, argv)), scratch)
-        with (folder / "log").open("wb") as log:
-            process = ReapedProcess(command.argv, command.environment, scratch, log)
+        with (folder / "log").open("wb") as output:
+            process = ReapedProcess(command.argv, command.environment, scratch, output)
         try:
             while (status := process.wait(1)) is None:
                 pass
@@ -164,6 +170,20 @@ class OtherTool:
         if status:
             raise JobFailed(f"{self._name} exited with status {status}:\n{printed[-2000:]}")
         return place.num_gpus, printed
+
+
+def _resolve_on_vllm(job: Job, our_backend: str) -> Resolved:
+    """A job that is tuned for another backend is compared with vLLM's defaults for what vLLM does not take."""
+    if not vllm.is_installed():
+        raise InvalidJob("--against vllm: it is not installed here")
+    unset = [f"engine.{name}" for name in _NOT_FOR_VLLM if our_backend != "vllm" and job.engine.uses(name)]
+    try:
+        resolved = resolve(change(job, {"engine.backend": "vllm", **dict.fromkeys(unset)}))
+    except InvalidJob as error:
+        raise InvalidJob(f"--against vllm: {error}") from None
+    if unset:
+        log.info("vLLM will run without %s", ", ".join(unset))
+    return resolved
 
 
 def _one_per_answer(requests: Requests) -> list[tuple[list[int], int]]:
