@@ -199,6 +199,59 @@ def test_attend(device, dtype, num_kv_heads, group, dim, precision, feature):
             assert_close(fused("attend", *operands, Form(0.02)), to_fp8(expected, 0.02).to(device))
 
 
+def prompts_batch(cache, group, starts, lengths, table):
+    sizes, starts, lengths = TileSizes(*fused("tile_tokens", cache.values, group)), np.array(starts), np.array(lengths)
+    runs, offsets, counts = cut_runs(lengths, sizes.prefill)
+    tiles = make_tiles((lengths.cumsum() - lengths)[runs] + offsets, counts, runs, 0, starts[runs] + offsets + counts)
+    slots, places, _ = cut_runs(lengths, 1)
+    padded = np.vstack([tiles, 0 * tiles[:3]])
+    return make_batch(cache.keys.device, starts[slots] + places, slots, table, prefill=padded, sizes=sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("group", "dim", "stored", "window"),
+    [
+        (4, 128, FP8, 0),
+        (7, 128, torch.bfloat16, 0),
+        (1, 128, torch.float16, 300),
+        (20, 128, FP8, 128),
+        (8, 256, FP8, 0),
+        (2, 256, torch.bfloat16, 300),
+    ],
+    ids=str,
+)
+def test_attend_over_more_prompts_than_the_gpu_takes_at_once(group, dim, stored, window):
+    """All that a prompt does not see is NaN, and a window's table is a ring."""
+    torch.manual_seed(0)
+    starts, lengths = [0, 0, 127, 1000, 16, 1900] + [0] * 40, [700, 1, 130, 333, 112, 45] + [65] * 40
+    ring = Table(0, 63 if window else -1)
+    cache = random_cache(len(starts) * 128, 3, (dim, dim), stored, torch.device("cuda"), ring)
+    table = np.random.default_rng(0).permutation(len(cache.keys)).reshape(len(starts), -1)
+    is_unseen = np.ones((len(cache.keys), PAGE_TOKENS), np.bool_)
+    for pages, start, length in zip(table, starts, lengths, strict=True):
+        positions = np.arange(max(start - window + 1, 0) // PAGE_TOKENS * PAGE_TOKENS if window else 0, start + length)
+        is_unseen[pages[ring.columns(positions // PAGE_TOKENS)], positions % PAGE_TOKENS] = False
+    batch, scoring = prompts_batch(cache, group, starts, lengths, table), Scoring(dim**-0.5, window)
+    queries = torch.randn(
+        sum(lengths), 3 * group, dim, device="cuda", dtype=torch.bfloat16 if stored == FP8 else stored
+    )
+    expected = kernels.attend(*map(on_cpu, (queries, batch, cache, scoring)))
+    for part in (cache.keys, cache.values):
+        part.view(torch.int8).transpose(1, 2)[torch.from_numpy(is_unseen).cuda()] = -1
+    assert_close(kernels.attend(queries, batch, cache, scoring), expected)
+
+
+@pytest.mark.gpu
+def test_attend_in_fp8_is_as_exact_after_128_000_tokens():
+    torch.manual_seed(0)
+    cache = random_cache(8192, 1, (128, 128), FP8, torch.device("cuda"))
+    batch = prompts_batch(cache, 4, [128_000], [64], np.random.default_rng(0).permutation(8192)[None])
+    queries = 3 * torch.randn(64, 4, 128, device="cuda", dtype=torch.bfloat16)
+    expected = kernels.attend(on_cpu(queries).float(), on_cpu(batch), on_cpu(cache), Scoring(128**-0.5))
+    assert_close(kernels.attend(queries, batch, cache, Scoring(128**-0.5)).float(), expected, torch.bfloat16)
+
+
 @pytest.mark.parametrize(
     ("group", "dim", "precision", "window"),
     [
@@ -310,6 +363,19 @@ def test_fp8_products(block, width, form):
         inputs = (torch.randn(count, width) * 4 ** torch.rand(count, 1)).bfloat16()
         inputs = kernels.quantize(inputs.cuda(), form)
         assert_close(on_gpu(inputs).applied(), make_linear(weight, torch.bfloat16, form)(on_cpu(inputs)).applied())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("block", "form", "activation"), [((0, 0), FORMS[1], ACTIVATIONS[0]), ((1, 0), PER_TOKEN, ACTIVATIONS[2])], ids=str
+)
+def test_gated_fp8_products_of_many_tokens(block, form, activation):
+    """Neither the tokens, the outputs nor the inputs are a whole number of tiles."""
+    weight = Weight(torch.randn(2 * 4040, 272) * 4 ** torch.rand(2 * 4040, 1) / 32).rounded(block)
+    on_gpu = make_linear(Weight(weight.values.cuda(), weight.scales.cuda(), weight.block), torch.bfloat16, form)
+    inputs = kernels.quantize((torch.randn(4300, 272) * 4 ** torch.rand(4300, 1)).bfloat16().cuda(), form)
+    expected = make_linear(weight, torch.float32, form).gated(on_cpu(inputs), activation, PLAIN).values
+    assert_close(on_gpu.gated(inputs, activation, PLAIN).values, expected.bfloat16())
 
 
 def test_linear_attention(device, dtype):

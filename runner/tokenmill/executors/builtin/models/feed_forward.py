@@ -25,8 +25,7 @@ class Mlp:
         self.form = self._gate_up.form
 
     def __call__(self, x: Scaled) -> Scaled:
-        gate_up, scales = self._gate_up(x)
-        return self._down(kernels.gate(gate_up, scales, self._activation, self._down.form))
+        return self._down(self._gate_up.gated(x, self._activation, self._down.form))
 
 
 class Experts:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.executors.builtin import kernels
+from tokenmill.executors.builtin.description import Activation
 from tokenmill.executors.builtin.kernels.operands import FP8, PLAIN, Form, Matrices, Scaled
 from tokenmill.executors.builtin.models.weights import Weight
 
@@ -22,6 +23,10 @@ class Linear(ABC):
     def __call__(self, inputs: Scaled) -> Scaled:
         """An input that is not yet in `form` takes one more pass."""
         return self._multiply(inputs if inputs.values.dtype == FP8 else kernels.quantize(inputs.applied(), self.form))
+
+    def gated(self, inputs: Scaled, activation: Activation, form: Form) -> Scaled:
+        """The first half of the outputs gates the second."""
+        return kernels.gate(*self(inputs), activation, form)
 
     @abstractmethod
     def _multiply(self, inputs: Scaled) -> Scaled: ...
@@ -88,6 +93,13 @@ class TorchFp8Linear(Linear):
         self._weight, self._bias = weight.values.contiguous().T, None if weight.bias is None else weight.bias.to(dtype)
         self._scales = (scales * form.scale).flatten().view(scales.shape)
         self._one = self._scales.new_ones(())
+
+    def gated(self, inputs: Scaled, activation: Activation, form: Form) -> Scaled:
+        from tokenmill.executors.builtin.kernels.fused.gated_product import gated_product, suits_gated_product
+
+        if self._bias is not None or not suits_gated_product(inputs.values, self._weight.T):
+            return super().gated(inputs, activation, form)
+        return kernels.quantize(gated_product(*inputs, self._weight.T, self._scales, activation, self._dtype), form)
 
     def _multiply(self, inputs: Scaled) -> Scaled:
         own, passed_on = self._one, inputs.scales

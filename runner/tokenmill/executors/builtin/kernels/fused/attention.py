@@ -4,7 +4,6 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.executors.builtin.kernels.fused.layer import ceil_power_of_2, has_large_shared_memory, is_skipped
+from tokenmill.executors.builtin.kernels.fused import softmax
+from tokenmill.executors.builtin.kernels.fused.layer import (
+    ceil_power_of_2,
+    has_large_shared_memory,
+    is_hopper,
+    is_skipped,
+)
+from tokenmill.executors.builtin.kernels.fused.softmax import LOG2_E
 from tokenmill.executors.builtin.kernels.operands import FP8, PLAIN, Batch, Form, KvCache, Scoring
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 
@@ -35,7 +41,8 @@ class Launches(NamedTuple):
 
 
 _SPARSE_PROGRAMS = 3072
-LOG2_E = tl.constexpr(math.log2(math.e))
+# Gluon is experimental, so its kernel runs only on the releases that it was tested with.
+_HAS_KNOWN_GLUON = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
 
 
 @functools.cache
@@ -83,6 +90,7 @@ def attend(
     attended = queries.new_empty((num_tokens, num_heads * value_dim), dtype=form.dtype(queries.dtype))
     partials = queries.new_empty(attended.shape)  # what shared tiles leave for decode tiles to go on from
     log_sums = queries.new_empty((num_tokens, num_heads), dtype=torch.float32)
+    scale, output_factor = scoring.scale * cache.key_scale * LOG2_E.value, cache.value_scale / (form.scale or 1.0)
 
     def run(tiles: Tensor, most_tokens: int, launch: Launch, kind: str) -> None:
         if len(tiles):
@@ -91,8 +99,7 @@ def attend(
             _attend[(len(tiles) * num_kv_heads * parts,)](
                 queries, latent_queries, cache.keys, cache.values, gates, scoring.sinks, attended, partials, log_sums,
                 tiles, *tree, batch.page_table, batch.page_table.stride(0), *cache.table, cache.keys.stride(0),
-                scoring.scale * cache.key_scale * math.log2(math.e), cache.value_scale / cache.key_scale,
-                cache.value_scale / (form.scale or 1.0),
+                scale, cache.value_scale / cache.key_scale, output_factor,
                 *queries.stride()[:2], kind, scoring.window, scoring.softcap, num_kv_heads, group, dim, value_dim,
                 PAGE_TOKENS, parts, launch.rows, launch.columns, num_warps=launch.warps, num_stages=launch.stages,
             )  # fmt: skip
@@ -101,8 +108,18 @@ def attend(
     if not scoring.window:
         run(batch.shared_tiles, sizes.shared, launches.shared, "shared")
     run(batch.decode_tiles, sizes.decode, launches.sparse_decode if is_sparse else launches.decode, "decode")
-    run(batch.prefill_tiles, sizes.prefill, launches.prefill, "prefill")
+    if len(batch.prefill_tiles) and latent_queries is None and _suits_hopper_kernel(queries):
+        from tokenmill.executors.builtin.kernels.fused.hopper_prefill import attend_prefill
+
+        attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor)
+    else:
+        run(batch.prefill_tiles, sizes.prefill, launches.prefill, "prefill")
     return attended
+
+
+def _suits_hopper_kernel(queries: Tensor) -> bool:
+    """It is no faster for heads of 64 dims."""
+    return _HAS_KNOWN_GLUON and is_hopper(queries.device) and queries.shape[2] in (128, 256) and queries.itemsize == 2
 
 
 @triton.constexpr_function
@@ -133,7 +150,7 @@ def _accumulate(
     MASKED: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PAIRED: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PAGE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Online softmax, in base 2, over positions `start` to `end`."""
+    """Over positions `start` to `end`."""
     keys_ptr, values_ptr, cells_ptr, ring_mask, page_stride = pages
     for first in range(start, end, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
@@ -156,10 +173,7 @@ def _accumulate(
         if latent_queries is not None:
             values = values.to(latent_queries.dtype)
             scores = tl.dot(latent_queries, tl.trans(values), scores, input_precision="ieee")
-        factor = scale
-        if SOFTCAP > 0:
-            factor = SOFTCAP * LOG2_E
-            scores = 2 * tl.sigmoid(scores * (2 * scale / factor)) - 1  # tanh
+        scores, factor = softmax.cap(scores, scale, SOFTCAP)
         if MASKED:
             visible = columns[None, :] <= tl.minimum(places, end - 1)[:, None]
             if skipped is not None:
@@ -167,10 +181,7 @@ def _accumulate(
             if WINDOW > 0:
                 visible &= columns[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
-        weights = tl.exp2(scores * factor - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
+        weights, decay, peak, total = softmax.advance(scores, factor, peak, total)
         if PAIRED:
             even = values.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
             odd = (values >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
@@ -180,7 +191,6 @@ def _accumulate(
             )
         else:
             weighted = _weigh(weighted, decay, weights, values)
-        peak = new_peak
     return weighted, peak, total
 
 
@@ -234,7 +244,7 @@ def _attend(
 
     half = tl.zeros((ROWS, _block(VALUE_DIM) // 2), tl.float32)
     weighted = (half, half) if PAIRED else tl.zeros((ROWS, _block(VALUE_DIM)), tl.float32)
-    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, since a window can hide all of a tile from a row
+    peak = tl.full((ROWS,), softmax.NO_PEAK, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     cells_ptr = table_ptr + slot.to(tl.int64) * table_stride + first_column
     pages = keys_ptr + kv_head * PAGE * DIM, values_ptr + kv_head * PAGE * VALUE_DIM, cells_ptr, ring_mask, page_stride

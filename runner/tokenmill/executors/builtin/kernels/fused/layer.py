@@ -73,6 +73,16 @@ def has_large_shared_memory(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor > 200_000
 
 
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@functools.cache
+def count_multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def warps_for(block: int, elements_per_thread: int, least: int = 1) -> int:
     return max(least, min(32, block // (32 * elements_per_thread)))
 
