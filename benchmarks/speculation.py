@@ -8,7 +8,8 @@ rewrite: it rewrites them in simpler words, at temperature 0.6.
 samples: 16 answers to each question, at temperature 0.8.
 answers: one greedy answer to each question.
 
-The passages are GSM8K's worked problems and the prose of Python's language reference, each used once.
+The passages are GSM8K's worked problems and the prose of Python's language reference, each used once. They make
+a job of seconds, so give more prose with --text.
 """
 
 import argparse
@@ -46,15 +47,17 @@ SAMPLING = {
 }
 
 
-def questions_of(workload, problems):
-    if workload in ("samples", "answers"):
-        return [problem["question"] for problem in problems]
+def default_text(problems):
     worked = [f"{each['question']} {re.sub('<<.*?>>|####.*', '', each['answer'])}" for each in problems]
     paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n") if part[:1].isalpha())
-    passages, noise = (
-        textwrap.wrap(" ".join(" ".join([*worked, *paragraphs]).split()), PASSAGE_CHARACTERS),
-        random.Random(0),
-    )
+    return " ".join([*worked, *paragraphs])
+
+
+def questions_of(workload, problems, text=None):
+    if workload in ("samples", "answers"):
+        return [problem["question"] for problem in problems]
+    passages = textwrap.wrap(" ".join((text or default_text(problems)).split()), PASSAGE_CHARACTERS)
+    noise = random.Random(0)
     noise.shuffle(passages)
     if workload == "rewrite":
         return [f"Rewrite this text in simpler words.\n\n{passage}" for passage in passages]
@@ -105,6 +108,7 @@ def main():
     parser.add_argument("gsm8k", type=Path, help="JSON Lines, with a question and an answer each")
     parser.add_argument("workloads", nargs="+", metavar="WORKLOAD[:ROWS]")
     parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("--text", type=Path, help="prose in UTF-8, to take the passages from")
     parser.add_argument("--ways", nargs="+", default=["none", "auto"], help="values of engine.speculation")
     parser.add_argument("--medusa-heads", type=Path)
     parser.add_argument("--medusa-choices", type=json.loads, help="a tree, such as [[0],[1],[0,0]]")
@@ -112,9 +116,10 @@ def main():
     arguments = parser.parse_args()
     problems = [json.loads(line) for line in arguments.gsm8k.read_text(encoding="utf-8").splitlines()]
     model = str(locate_model(Engine(model=arguments.model)).folder)
+    text = arguments.text and arguments.text.read_text(encoding="utf-8")
     for name in arguments.workloads:
         workload, _, rows = name.partition(":")
-        prompts, first_rate = encode(model, questions_of(workload, problems)[: int(rows) if rows else None]), None
+        prompts, first_rate = encode(model, questions_of(workload, problems, text)[: int(rows) if rows else None]), None
         for way in arguments.ways:
             heads = str(arguments.medusa_heads.absolute()) if arguments.medusa_heads and way != "ngram" else None
             medusa = {"medusa_heads": heads, "medusa_choices": heads and arguments.medusa_choices}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 
 import llguidance
 import llguidance.numpy
@@ -14,6 +15,8 @@ from tokenmill.checkpoint.tokenizer import load_tokenizer
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.protocol import Setup
 from tokenmill.job.sampling import Sampling
+
+Allocate = Callable[[int], NDArray[np.uint8]]
 
 # Free white space would let a weak model fill its whole answer with blanks.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -54,10 +57,15 @@ def _compile(json_schema: str | None, regex: str | None, choices: tuple[str, ...
     return str(grammar)
 
 
+def bytes_on_heap(count: int) -> NDArray[np.uint8]:
+    return np.empty(count, np.uint8)
+
+
 class Grammars:
     """llguidance is told of the first EOS id, which stands for all: the release that TensorRT-LLM pins takes one."""
 
-    def __init__(self, model: ModelFiles, vocab_size: int) -> None:
+    def __init__(self, model: ModelFiles, vocab_size: int, allocate: Allocate = bytes_on_heap) -> None:
+        self._allocate, self._memory = allocate, bytes_on_heap(0)  # fresh memory costs more than the masks in it
         backend = load_tokenizer(model).backend
         self._vocab_size = max(vocab_size, backend.get_vocab_size())
         self._eos_id, *self._other_eos_ids = model.eos_ids
@@ -93,12 +101,15 @@ class Grammars:
         return [matcher.consume_token(token) for matcher, token in pairs]
 
     def allowed(self, matchers: list[LLMatcher | None]) -> NDArray[np.uint8]:
-        """For each matcher, a bit for each token that may come next."""
-        masks = np.empty(llguidance.numpy.get_bitmask_shape(len(matchers), self._vocab_size), np.int32)
+        """For each matcher, a bit for each token that may come next. The next call overwrites them."""
+        shape = llguidance.numpy.get_bitmask_shape(len(matchers), self._vocab_size)
+        if len(self._memory) < (num_bytes := 4 * shape[0] * shape[1]):
+            self._memory = self._allocate(1 << num_bytes.bit_length())
+        masks = np.ndarray(shape, np.int32, self._memory)
         masks[[matcher is None for matcher in matchers]] = -1
         present = [(matcher, index) for index, matcher in enumerate(matchers) if matcher is not None]
         llguidance.numpy.fill_next_token_bitmask_par(self._threads, present, masks)
-        bits = np.asarray(masks).view(np.uint8)
+        bits = masks.view(np.uint8)
         may_end = bits[:, self._eos_id // 8] >> self._eos_id % 8 & 1
         for byte, bit in (divmod(token, 8) for token in self._other_eos_ids):
             bits[:, byte] = bits[:, byte] & (0xFF ^ 1 << bit) | may_end << bit

@@ -10,6 +10,7 @@ from tokenmill.executors.batches import completion_schema, pack_completions, unp
 from tokenmill.executors.builtin.decoding.draws import Drawn
 from tokenmill.executors.builtin.decoding.tracker import RequestTracker
 from tokenmill.executors.builtin.device.broadcast import BroadcastWorker, follow
+from tokenmill.executors.builtin.device.transfer import staging
 from tokenmill.executors.builtin.models.drafting import draft_source
 from tokenmill.executors.builtin.scheduling.pages import PagePool
 from tokenmill.executors.builtin.scheduling.scheduler import Policy, Scheduler
@@ -41,7 +42,9 @@ class BuiltinExecutor:
             free_tokens=loaded.free_tokens,
         )
         self._scheduler = Scheduler(self._slots, policy)
-        self._tracker = RequestTracker(setup, self._scheduler, self.limits.vocab_size)
+        self._tracker = RequestTracker(
+            setup, self._scheduler, self.limits.vocab_size, lambda count: staging(count, loaded.shard.device).numpy()
+        )
         self._speculator, self._head_drafter = None, None
         if self.is_leader and draft_source(engine) != "none":
             self._head_drafter = HeadDrafter(self._slots, heads.tree) if (heads := loaded.worker.heads) else None

@@ -7,8 +7,8 @@ import torch
 
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.blueprint import inspect
-from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.memory import GIB, affordable_pages, rehearse_forward
+from tokenmill.executors.builtin.device.shapes import LEAST_GRAPH_TOKENS, Shapes
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.models.architectures import has_description
 from tokenmill.executors.builtin.models.drafting import draft_source
@@ -53,12 +53,14 @@ def start_engine(setup: Setup) -> Loaded:
     tree_drafts = len(heads.tree.paths) if heads else 0
     layout = lay_out(model.cache_needs, bounds.max_sequence_tokens, max_batch_tokens, tree_drafts)
     step_cost = _step_cost(setup, shard, model, layout)
+    shapes = Shapes(shard.least(step_cost.weight_bytes) // len(model.cache_needs), max_batch_tokens)
     worker = Worker(model, heads, layout, setup.sampling, device)
 
     wanted_pages = max_batch_size * layout.pages_for_tokens(layout.main_columns * PAGE_TOKENS)
     if engine.kv_tokens:
         wanted_pages = layout.pages_for_tokens(engine.kv_tokens)
-    affordable = affordable_pages(worker, setup, max_batch_tokens, max_batch_size, draft_source(engine) != "none")
+    drafts = draft_source(engine) != "none"
+    affordable = affordable_pages(worker, setup, max_batch_tokens, max_batch_size, shapes.max_tokens, drafts)
     num_pages = shard.least(min(wanted_pages, affordable - 1))
     if not (cache_tokens := layout.longest_sequence(num_pages)):
         raise InvalidJob(
@@ -66,10 +68,11 @@ def start_engine(setup: Setup) -> Loaded:
             "lower engine.max_batch_tokens, or set engine.quantization: fp8"
         )
     uses_graphs = engine.cuda_graphs is not False and device.type == "cuda" and has_description(setup.model.config)
-    worker.allocate(num_pages + 1, max_batch_size, uses_graphs)
-    if worker.graphs is not None:
-        for _ in range(2):  # capture the largest graph first, so that the others fit in its memory
-            rehearse_forward(worker, min(max_batch_tokens, MAX_GRAPH_TOKENS))
+    worker.allocate(num_pages + 1, max_batch_size, shapes if uses_graphs else None)
+    if uses_graphs:
+        rehearse_forward(
+            worker, shapes.max_tokens
+        )  # the largest graph comes first, so that the others fit in its memory
         torch.cuda.synchronize(device)
 
     max_prompt_tokens = bounds.max_prompt_tokens
@@ -78,14 +81,18 @@ def start_engine(setup: Setup) -> Loaded:
     log.info("%s in %s; the KV cache holds %d tokens", device, model.dtype, cache_tokens)
     limits = Limits(bounds.vocab_size, max_prompt_tokens, bounds.max_sequence_tokens, max_batch_size)
     limits = limits.with_cache(cache_tokens)
-    free_tokens = min(model.free_tokens, MAX_GRAPH_TOKENS) if device.type == "cuda" else 0
+    free_tokens = min(model.free_tokens, LEAST_GRAPH_TOKENS) if device.type == "cuda" else 0
     return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, free_tokens, step_cost)
 
 
 def _step_cost(setup: Setup, shard: Shard, model: Network, layout: CacheLayout) -> StepCost:
     """Call it while a GPU holds only the weights."""
     if shard.device.type == "cuda":
-        return StepCost(layout, max(model.free_tokens, PRODUCT_TILE_TOKENS), torch.cuda.memory_allocated(shard.device))
+        free_tokens, weight_bytes = (
+            max(model.free_tokens, PRODUCT_TILE_TOKENS),
+            torch.cuda.memory_allocated(shard.device),
+        )
+        return StepCost(layout, free_tokens, weight_bytes, len(model.cache_needs))
     stored_bytes = sum(path.stat().st_size for path in setup.model.folder.glob("*.safetensors"))
     return StepCost(layout, _CPU_FREE_TOKENS, stored_bytes // shard.size)
 

@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.errors import ErrorCode
 from tokenmill.executors.batches import Request, error_completion
@@ -15,14 +16,14 @@ from tokenmill.executors.builtin.decoding.draws import Drawn, Floats, PromptLine
 from tokenmill.executors.builtin.decoding.planner import DrawPlanner
 from tokenmill.executors.builtin.decoding.stops import Stops
 from tokenmill.executors.builtin.scheduling.admission import can_hold
-from tokenmill.executors.builtin.scheduling.pages import Indices
+from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 from tokenmill.executors.builtin.scheduling.rows import Row
 from tokenmill.executors.builtin.scheduling.scheduler import Prefill, Scheduler
 from tokenmill.executors.builtin.scheduling.step import Readout
 from tokenmill.executors.protocol import Setup
 
 if TYPE_CHECKING:
-    from tokenmill.executors.grammars import Grammars
+    from tokenmill.executors.grammars import Allocate, Grammars
 
 _NO_TOKEN = (
     "no token could be chosen: the logits are not finite (try engine.dtype: bfloat16 or float32), "
@@ -33,7 +34,7 @@ _NO_TOKEN = (
 class RequestTracker:
     """`lines` collects the completions, for the executor to take."""
 
-    def __init__(self, setup: Setup, scheduler: Scheduler, vocab_size: int) -> None:
+    def __init__(self, setup: Setup, scheduler: Scheduler, vocab_size: int, allocate_masks: "Allocate") -> None:
         self.rows: dict[int, Row] = {}
         self.lines: list[dict[str, Any]] = []
         self.num_generated = 0
@@ -45,7 +46,7 @@ class RequestTracker:
         if setup.sampling.is_constrained:
             from tokenmill.executors import grammars
 
-            self._grammars = grammars.Grammars(setup.model, vocab_size)
+            self._grammars = grammars.Grammars(setup.model, vocab_size, allocate_masks)
         self._planner = DrawPlanner(self._slots, self._stops, self._grammars)
         self._next_expiry = math.inf  # no row can time out sooner
 
@@ -84,7 +85,10 @@ class RequestTracker:
         self._next_expiry = min((expiry for expiry in expiries.values() if expiry >= now), default=math.inf)
 
     def plan_draws(self, readout: Readout) -> tuple[SampleInputs, Readout]:
-        """Call it once the step before has been recorded. Also returns the part of the readout that still draws."""
+        """Also returns the part of the readout that still draws.
+
+        Call it once the step before has been recorded: its tokens count, and the device has read its masks.
+        """
         readout = readout.of_live(self._slots)
         return self._planner.plan(readout), readout
 
@@ -92,9 +96,10 @@ class RequestTracker:
         """One token after another, as plain steps would have, down the path of each sequence's right drafts."""
         state, slots, tickets, nodes = self._slots, readout.slots, readout.tickets, readout.nodes
         entries = np.flatnonzero(nodes.nths == 0)
-        self._record_tokens(slots[entries], tickets[entries], _select(drawn, entries))
         if len(entries) == len(slots):
+            self._record_roots(slots, tickets, drawn)
             return
+        self._record_roots(slots[entries], tickets[entries], _select(drawn, entries))
         successors = nodes.successors(drawn.tokens[:, 0])
         while True:
             entries = successors[entries]
@@ -103,7 +108,8 @@ class RequestTracker:
                 break
             state.accept_drafts(slots[entries], nodes.nths[entries] - nodes.depths[entries])
             self._scheduler.counters["accepted_draft_tokens"] += len(entries)
-            self._record_tokens(slots[entries], tickets[entries], _select(drawn, entries))
+            entries = entries[self._take_draws(slots[entries], tickets[entries], drawn.tokens[entries, 0])]
+            self._record_samples(slots[entries], drawn, entries)
         state.num_drafts[slots[state.ticket[slots] == tickets]] = 0
 
     def plan_prompt_lines(self, scored: list[tuple[Prefill, int]]) -> PromptLines:
@@ -123,21 +129,26 @@ class RequestTracker:
             place = row.prompt_scores[prefill.start - first : prefill.end - first]
             place[:], scores = scores[: len(place)], scores[len(place) :]
 
-    def _record_tokens(self, slots: Indices, tickets: Indices, drawn: Drawn) -> None:
-        state = self._slots
-        is_failed = (state.ticket[slots] == tickets) & (drawn.tokens[:, 0] < 0)
-        if is_failed.any():
-            self._record_failed_draws(slots[is_failed])
-        is_live = state.ticket[slots] == tickets  # the others were preempted, cancelled or found finished
+    def _record_roots(self, slots: Indices, tickets: Indices, drawn: Drawn) -> None:
+        """The draws that follow no draft. Only here are there first tokens, beams, and rows that are only scored."""
+        state, is_live = self._slots, self._take_draws(slots, tickets, drawn.tokens[:, 0])
         for row in self._rows_of(slots[is_live & (state.num_generated[slots] == 0)]):
             row.first_token_at = row.first_token_at or time.monotonic()
-        self.num_generated += int(np.count_nonzero(is_live & (state.max_tokens[slots] > 0)))
-
-        is_beam = state.options["is_beam"][slots]
-        self._record_samples(slots[is_live & ~is_beam], _select(drawn, np.flatnonzero(is_live & ~is_beam)))
-        entry_of_slot = dict(zip(slots[is_live & is_beam].tolist(), np.flatnonzero(is_live & is_beam), strict=True))
-        for row in self._rows_of(slots[is_live & is_beam]):
+        is_beam, only_scores = state.options["is_beam"][slots], state.max_tokens[slots] == 0
+        for slot in slots[is_live & ~is_beam & only_scores].tolist():
+            self._finish(slot, "length")
+        samples, beams = np.flatnonzero(is_live & ~is_beam & ~only_scores), np.flatnonzero(is_live & is_beam)
+        self._record_samples(slots[samples], drawn, samples)
+        self.num_generated += len(beams)
+        entry_of_slot = dict(zip(slots[beams].tolist(), beams, strict=True))
+        for row in self._rows_of(slots[beams]):
             self._record_beams(row, _select(drawn, np.array([entry_of_slot[beam.slot] for beam in row.sequences])))
+
+    def _take_draws(self, slots: Indices, tickets: Indices, tokens: Ints) -> NDArray[np.bool_]:
+        """Which count. The others failed, or their sequences were preempted, cancelled or found finished."""
+        if (is_failed := (self._slots.ticket[slots] == tickets) & (tokens < 0)).any():
+            self._record_failed_draws(slots[is_failed])
+        return np.asarray(self._slots.ticket[slots] == tickets)
 
     def _record_failed_draws(self, slots: Indices) -> None:
         """A wrong draft may be at fault: if its values are not finite, no mask hides them from the tokens before it."""
@@ -146,17 +157,13 @@ class RequestTracker:
             self._scheduler.redo_without_drafts(slot)
         self._fail(dict.fromkeys(self._rows_of(slots[~has_drafts]), _NO_TOKEN), ErrorCode.NO_TOKEN)
 
-    def _record_samples(self, slots: Indices, drawn: Drawn) -> None:
-        state = self._slots
-        only_scores = state.max_tokens[slots] == 0
-        for slot in slots[only_scores].tolist():
-            self._finish(slot, "length")
-        slots, drawn = slots[~only_scores], _select(drawn, np.flatnonzero(~only_scores))
-        tokens = drawn.tokens[:, 0]
+    def _record_samples(self, slots: Indices, drawn: Drawn, entries: Indices) -> None:
+        state, tokens = self._slots, drawn.tokens[entries, 0]
         state.add_token(slots, tokens)
+        self.num_generated += len(slots)
 
         if drawn.logprobs.shape[1]:
-            scores = np.ascontiguousarray(np.hstack([drawn.logprobs[:, :1], drawn.top]))
+            scores = np.ascontiguousarray(np.hstack([drawn.logprobs[entries, :1], drawn.top[entries]]))
             for slot, packed in zip(slots.tolist(), scores.view(f"V{4 * scores.shape[1]}")[:, 0].tolist(), strict=True):
                 state.sequences[slot].scores += packed
         if self._setup.streaming:

@@ -7,48 +7,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.executors.builtin.device.transfer import upload
-from tokenmill.executors.builtin.scheduling.pace import PRODUCT_TILE_TOKENS
+from tokenmill.executors.builtin.device.shapes import Shape, Shapes
+from tokenmill.executors.builtin.device.transfer import Staged
 from tokenmill.executors.builtin.scheduling.pages import Ints
+from tokenmill.executors.builtin.scheduling.step import Step
 
-MAX_GRAPH_TOKENS = 2048
 MAX_GRAPHS = 96
 _INPUT_BYTES_PER_TOKEN = 128  # up to six int32, and at most five tiles
 
 
 class Graphs:
-    """Steps are padded to a few shapes. A shape runs directly when first met, and is captured when met again."""
+    """`forward` must have run before, and given `hidden`: libraries cannot set themselves up inside a capture."""
 
     def __init__(
-        self, forward: Callable[[list[Tensor], bool], Tensor], device: torch.device, scratch_slot: int
+        self, forward: Callable[[list[Tensor], bool], Tensor], shapes: Shapes, hidden: Tensor, scratch_slot: int
     ) -> None:
-        self.num_replays = 0
-        self._forward, self._device, self._scratch_slot = forward, device, scratch_slot
-        self._inputs = torch.empty(MAX_GRAPH_TOKENS * _INPUT_BYTES_PER_TOKEN, dtype=torch.uint8, device=device)
-        self._hidden: Tensor | None = None
+        self.max_tokens, self.num_replays = shapes.max_tokens, 0
+        self._forward, self._shapes, self._scratch_slot = forward, shapes, scratch_slot
+        self._inputs = hidden.new_empty((self.max_tokens + 2) * _INPUT_BYTES_PER_TOKEN, dtype=torch.uint8)
+        self._hidden = hidden.new_empty((self.max_tokens, hidden.shape[1]))
         self._memory = torch.cuda.graph_pool_handle()
-        self._shapes_met: set[tuple[int, ...]] = set()
-        self._graphs: OrderedDict[tuple[int, ...], torch.cuda.CUDAGraph] = OrderedDict()  # least recently used first
+        self._graphs: OrderedDict[Shape, torch.cuda.CUDAGraph] = OrderedDict()  # least recently used first
 
-    def run(self, by_token: list[Ints], tiles: list[Ints], has_drafts: bool) -> Tensor:
-        """Every token's hidden state, valid until the next call.
-
-        `by_token` ends with the slots. Padding is tiles with no tokens, and token 0 at position 0 of the scratch slot.
-        """
-        num_tokens = _round_tokens(len(by_token[0]), has_drafts)
-        lengths = (*[num_tokens] * len(by_token), *(min(_round_tiles(len(kind)), num_tokens) for kind in tiles))
-        shape = (*lengths, has_drafts)
-        padded = [_pad(array, length) for array, length in zip(by_token + tiles, lengths, strict=True)]
-        padded[len(by_token) - 1][len(by_token[0]) :] = self._scratch_slot
-        inputs = upload(padded, self._device, self._inputs)
-        if self._hidden is None or shape not in self._shapes_met:
-            self._shapes_met.add(shape)
-            hidden = self._forward(inputs, has_drafts)
-            if self._hidden is None:
-                self._hidden = hidden.new_empty((MAX_GRAPH_TOKENS, hidden.shape[1]))
-            return hidden
+    def run(self, step: Step) -> Tensor:
+        """Every token's hidden state, valid until the next call."""
+        shape = self._shapes.choose(step, self._graphs)
+        inputs = Staged(padded(step, shape, self._scratch_slot), self._inputs.device)
+        inputs.send(self._inputs)
         if shape not in self._graphs:
-            self._graphs[shape] = self._capture(inputs, has_drafts, self._hidden[:num_tokens])
+            self._graphs[shape] = self._capture(inputs.views(self._inputs), shape)
             if len(self._graphs) > MAX_GRAPHS:
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(shape)
@@ -56,25 +43,20 @@ class Graphs:
         self.num_replays += 1
         return self._hidden
 
-    def _capture(self, inputs: list[Tensor], has_drafts: bool, hidden: Tensor) -> torch.cuda.CUDAGraph:
+    def _capture(self, inputs: list[Tensor], shape: Shape) -> torch.cuda.CUDAGraph:
         # Not `torch.cuda.graph`, which would first wait for the step in flight.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._memory, capture_error_mode="thread_local")
-        hidden.copy_(self._forward(inputs, has_drafts))
+        self._hidden[: shape.tokens].copy_(self._forward(inputs, shape.has_drafts))
         graph.capture_end()
         return graph
 
 
-def _round_tokens(count: int, has_drafts: bool) -> int:
-    if has_drafts:  # their number changes at every step, and each new shape costs a capture
-        granule = PRODUCT_TILE_TOKENS * (1 if count <= 4 * PRODUCT_TILE_TOKENS else 2)
-        return 32 if count <= 32 else -(-count // granule) * granule
-    granule = 8 if count <= 64 else 32 if count <= 2 * PRODUCT_TILE_TOKENS else PRODUCT_TILE_TOKENS
-    return -(-count // granule) * granule
-
-
-def _round_tiles(count: int) -> int:
-    return count and int(4 ** max(2, -(-(count - 1).bit_length() // 2)))  # an empty tile costs next to nothing
+def padded(step: Step, shape: Shape, scratch_slot: int) -> list[Ints]:
+    """Padding is tiles with no tokens, and token 0 at position 0 of the scratch slot."""
+    *by_token, slots = (_pad(array, shape.tokens) for array in step.by_token)
+    slots[len(step.slots) :] = scratch_slot
+    return [*by_token, slots, *map(_pad, step.tiles, shape.tile_counts)]
 
 
 def _pad(array: Ints, length: int) -> Ints:

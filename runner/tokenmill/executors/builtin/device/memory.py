@@ -5,7 +5,6 @@ import psutil
 import torch
 
 from tokenmill.executors.builtin.decoding.draws import DraftInputs, PromptLines, SampleInputs
-from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 from tokenmill.executors.builtin.scheduling.step import Step
@@ -18,7 +17,9 @@ _DRIVER_BYTES = GIB // 2  # for what the CUDA driver allocates later: graphs, an
 _CPU_KV_BYTES = 4 * GIB
 
 
-def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_batch_size: int, drafts: bool) -> int:
+def affordable_pages(
+    worker: Worker, setup: Setup, max_batch_tokens: int, max_batch_size: int, max_graph_tokens: int, drafts: bool
+) -> int:
     engine, device = setup.engine, worker.device
     if device.type == "cpu":
         spare = psutil.virtual_memory().available / 2
@@ -29,10 +30,10 @@ def affordable_pages(worker: Worker, setup: Setup, max_batch_tokens: int, max_ba
     rehearse_forward(worker, max_batch_tokens)
     # Graphs keep their activations apart from those of direct steps, and their many sizes pack less tightly.
     activation_bytes = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
-    graph_bytes = 2 * activation_bytes * min(1, MAX_GRAPH_TOKENS / max_batch_tokens)
+    graph_bytes = 2 * activation_bytes * max_graph_tokens / max_batch_tokens
     num_lines = min(max_batch_size * (1 + drafts * worker.layout.max_drafts), max_batch_tokens)
     _rehearse_sampling(worker, setup, num_lines, max_batch_tokens)
-    for power in range(min(max_batch_tokens, MAX_GRAPH_TOKENS).bit_length()):  # compile the kernels of smaller steps
+    for power in range(max_graph_tokens.bit_length()):  # compile the kernels of smaller steps
         rehearse_forward(worker, 2**power)
     for num_tokens in (1, max_batch_tokens) if drafts else ():
         rehearse_forward(worker, num_tokens, has_drafts=True)

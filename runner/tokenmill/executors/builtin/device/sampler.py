@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenmill.executors.builtin import kernels
 from tokenmill.executors.builtin.decoding.draws import PromptLines, SampleInputs
-from tokenmill.executors.builtin.device.transfer import upload
+from tokenmill.executors.builtin.device.transfer import upload, upload_aside
 from tokenmill.executors.builtin.models.network import DraftHeads, Network
 from tokenmill.job.sampling import Sampling
 
@@ -27,10 +27,12 @@ class TokenSampler:
     ) -> tuple[Tensor, list[Tensor]]:
         """The slots, and the fields of `Drawn`."""
         arrays = {name: value for name, value in vars(draws).items() if isinstance(value, np.ndarray)}
-        tensors = dict(zip(arrays, upload(list(arrays.values()), self._device), strict=True))
+        tensors = {"allowed": upload_aside(arrays.pop("allowed"), self._device)} if "allowed" in arrays else {}
+        tensors |= zip(arrays, upload(list(arrays.values()), self._device), strict=True)
+        is_whole = len(draws.lines) <= self.max_lines
 
         def draw_some(some: slice) -> list[Tensor]:
-            given = {name: tensor[some] for name, tensor in tensors.items()}
+            given = tensors if is_whole else {name: tensor[some] for name, tensor in tensors.items()}
             logits = self._model.logits(hidden[given["lines"]])
             logprobs = self._logprobs(logits, given["filters"][:, 0]) if self._wants_logprobs else None
             if "is_beam" in given:  # transformers penalises a beam's log-probabilities, not its logits

@@ -9,8 +9,9 @@ from torch import Tensor
 from tokenmill.executors.builtin import kernels
 from tokenmill.executors.builtin.decoding.draws import DraftInputs, PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.cache import Cache
-from tokenmill.executors.builtin.device.graphs import MAX_GRAPH_TOKENS, Graphs
+from tokenmill.executors.builtin.device.graphs import Graphs
 from tokenmill.executors.builtin.device.sampler import TokenSampler
+from tokenmill.executors.builtin.device.shapes import Shapes
 from tokenmill.executors.builtin.device.transfer import Download, upload
 from tokenmill.executors.builtin.kernels.operands import Batch, Branches, KvCache
 from tokenmill.executors.builtin.models.mtp import MtpHead
@@ -35,7 +36,7 @@ class Worker:
         self._usage_on_device = model.expert_usage
         self._expert_usage = np.zeros(2, np.int64)
         self._next_usage: Download | None = None
-        self.allocate(1, 0, use_graphs=False)
+        self.allocate(1, 0)
         sizes = [
             kernels.tile_tokens(cache.values, need.heads // need.kv_heads)
             for need, cache in zip(model.cache_needs, self._cache.layers, strict=True)
@@ -43,20 +44,21 @@ class Worker:
         ]
         self.tile_sizes = TileSizes(*map(max, zip(*sizes or [(CHUNK_TOKENS, CHUNK_TOKENS)], strict=True)))
 
-    def allocate(self, num_pages: int, num_slots: int, use_graphs: bool) -> None:
-        """One more slot, all of whose pages are the scratch page, takes the padding tokens."""
+    def allocate(self, num_pages: int, num_slots: int, shapes: Shapes | None = None) -> None:
+        """With `shapes`, steps run in graphs. Their padding takes one more slot, with only the scratch page."""
         self._cache = Cache(self.model, self.layout, num_pages, self.device)
         self._page_table = torch.zeros((num_slots + 1, self.layout.columns), dtype=torch.int32, device=self.device)
         self._last_tokens = torch.zeros(num_slots + 1, dtype=torch.int32, device=self.device)
-        self.graphs = Graphs(self._run_model, self.device, num_slots) if use_graphs else None
+        self.graphs = Graphs(self._run_model, shapes, self._lines, num_slots) if shapes else None
 
     def forward(self, step: Step) -> None:
         """Compute the step's lines, for `draw` and `score`."""
         cells, pages, kept = upload([step.table_cells, step.table_pages, step.kept], self.device)
-        self._page_table.view(-1)[cells] = pages
+        if len(step.table_cells):
+            self._page_table.view(-1)[cells] = pages
         by_token, has_mtp = step.by_token, isinstance(self.heads, MtpHead)
-        if self.graphs is not None and len(step.input_ids) <= MAX_GRAPH_TOKENS:
-            hidden = self.graphs.run(by_token, step.tiles, step.has_drafts)
+        if self.graphs is not None and len(step.input_ids) <= self.graphs.max_tokens:
+            hidden = self.graphs.run(step)
         elif has_mtp:
             hidden = self._run_model(upload(by_token + step.tiles, self.device), step.has_drafts)
         else:
@@ -113,7 +115,7 @@ class Worker:
     def close(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self.allocate(1, 0, use_graphs=False)
+        self.allocate(1, 0)
         del self.model, self.heads, self.sampler
 
     def _run_model(self, inputs: list[Tensor], has_drafts: bool, kept: Tensor | None = None) -> Tensor:

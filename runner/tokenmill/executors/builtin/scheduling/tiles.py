@@ -11,6 +11,7 @@ from tokenmill.executors.builtin.scheduling.pages import Indices, Ints
 _SHARED_TILE_COST = 2  # for each token of the prefix
 _MERGE_COST = 16  # for each sequence of a group
 _IDLE_DEVICE_COST = 16  # for each token of the longest prefix, which one program walks while others may wait
+_LEAST_SHARED_PAGES = 3  # fewer, as in a chat template's opening, save less than it costs the host to group them
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,14 @@ def decoding_tiles(
 
 
 def _common_pages(page_table: Ints, slots: Indices, num_full_pages: Ints) -> Ints:
-    """How many leading pages each sequence shares with the next.
+    """How many leading pages each sequence shares with the next, or 0 for too few.
 
     A binary search, since sharing a page means having the same tokens up to its end.
     """
     limits = np.minimum(num_full_pages[:-1], num_full_pages[1:])
     common = np.zeros_like(limits)
-    pairs = np.flatnonzero(page_table[slots[:-1], 0] == page_table[slots[1:], 0])
+    least = page_table[slots, min(_LEAST_SHARED_PAGES, page_table.shape[1]) - 1]
+    pairs = np.flatnonzero((least[:-1] == least[1:]) & (limits >= _LEAST_SHARED_PAGES))
     left, right, limits, found = slots[pairs], slots[pairs + 1], limits[pairs], common[pairs]
     for bit in reversed(range(int(limits.max(initial=0)).bit_length())):
         trial = np.minimum(found + (1 << bit), limits)

@@ -20,6 +20,7 @@ from tokenmill.executors.builtin.speculation.acceptance import Acceptance
 # Each has its length, and whether it counts only within its row. The later ones are trusted more.
 _NGRAMS = ((2, True), (4, False), (4, True), (8, True))
 _CONTEXT = 8
+_NO_CONTEXT = np.zeros(_CONTEXT, np.int32)
 _PROMPT_TOKENS = 16384  # the last ones; a prompt that many rows share would otherwise cost more here than in the model
 _ENTRIES_PER_TOKEN, _MAX_INDEX_BITS = 16, 25
 
@@ -65,17 +66,21 @@ class NgramDrafter:
 
     def _read_prompts(self, slots: Indices) -> None:
         self._tickets[slots], self._num_read[slots] = self._slots.ticket[slots], 0
-        for slot in slots.tolist():
-            row, ticket = self._slots.sequences[slot].row, int(self._tickets[slot])
-            prompt = row.request.input_ids[-_PROMPT_TOKENS:]
-            padded = np.concatenate([np.zeros(_CONTEXT, np.int32), prompt])
+        unread: dict[int, Ints] = {}
+        for slot, ticket in zip(slots.tolist(), self._tickets[slots].tolist(), strict=True):
+            row = self._slots.sequences[slot].row
+            padded = np.concatenate([_NO_CONTEXT, row.request.input_ids[-_PROMPT_TOKENS:]])
             self._row_keys[slot], self._prompt_ends[slot] = (
                 self._keys_of_rows.setdefault(row, ticket),
                 padded[-_CONTEXT:],
             )
             if self._keys_of_rows[row] == ticket:  # the first of the row's sequences to be read
-                contexts = sliding_window_view(padded[:-1].astype(np.uint64), len(prompt))
-                self._store(*self._locate(contexts, np.array([slot])), prompt)
+                unread[slot] = padded
+        if unread:  # the padding between prompts is stored too, as what follows a prompt is never drafted
+            tokens = np.concatenate(list(unread.values()))
+            owners = np.repeat(list(unread), [len(padded) for padded in unread.values()])[_CONTEXT:]
+            contexts = sliding_window_view(tokens[:-1].astype(np.uint64), len(owners))
+            self._store(*self._locate(contexts, owners), tokens[_CONTEXT:])
 
     def _read_answers(self, slots: Indices) -> None:
         """Each new token first shows whether the table would have guessed it, drafted or not."""

@@ -10,8 +10,9 @@ from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, CacheLayo
 from tokenmill.executors.builtin.scheduling.step import Step
 
 LEAST_CHANCES = np.linspace(0.1, 0.9, 9)  # to choose from
-_LEAST_GAIN = 1.1
+_GAIN_TO_START, _GAIN_TO_GO_ON = 1.1, 1.05
 _TOKEN_BYTES = 3e6  # a guess at a token's activations and logits, which count in a small model
+_LAYER_BYTES = 1.2e8  # a GPU could read as many in the time that a layer's kernels take at the least
 _HOST_SECONDS, _HOST_SECONDS_PER_SEQUENCE = 1.5e-3, 5e-6  # that drafting is taken to add to a step, until it is timed
 _TIMED_STEPS, _TIMINGS_LAST_STEPS = 5, 512
 
@@ -24,17 +25,22 @@ class StepCost:
     free_tokens: int
     """Reading the weights takes as long as the arithmetic of this many tokens."""
     weight_bytes: int
+    num_layers: int = 0
+    """On a GPU."""
 
     def of_products(self, num_tokens: NDArray[np.float64] | float) -> NDArray[np.float64]:
-        return np.asarray(np.hypot(1.5 * self.free_tokens, num_tokens))  # fits an H100 for Llama 8B
+        """It fits an H100, from SmolLM2-360M to Llama 8B."""
+        return np.asarray(np.hypot(1.5 * self.free_tokens, num_tokens) + self._of_bytes(self.num_layers * _LAYER_BYTES))
 
     def of_cache(self, step: Step) -> float:
         """What the sequences that decode read of it, which their drafts do not add to."""
         layout, own = self.layout, step.decode_tiles
         positions = (own[:, 4] - own[:, 3]).sum() + step.shared_tiles[:, 4].sum()
         pages = positions / PAGE_TOKENS + layout.window_pages(own[:, 4] // PAGE_TOKENS).sum()
-        cache_bytes = float(pages + layout.state_pages * len(own)) * layout.page_bytes
-        return cache_bytes / (self.weight_bytes / self.free_tokens + _TOKEN_BYTES)
+        return self._of_bytes(float(pages + layout.state_pages * len(own)) * layout.page_bytes)
+
+    def _of_bytes(self, num_bytes: float) -> float:
+        return num_bytes / (self.weight_bytes / self.free_tokens + _TOKEN_BYTES)
 
 
 class Payoff:
@@ -63,7 +69,7 @@ class Payoff:
         self._drafted += (is_drafted.sum(1) / len(chances) - self._drafted) / 2
         self._accepted += (is_drafted @ chances.ravel() / len(chances) - self._accepted) / 2
 
-    def least_chance(self, num_sequences: int, by_halves: bool = False) -> float | None:
+    def least_chance(self, num_sequences: int, by_halves: bool = False, is_drafting: bool = False) -> float | None:
         """Of the drafts worth verifying, or None if plain steps are faster, or have to be timed."""
         if (plain_pace := self._pace(is_drafting=False)) is None:
             return None
@@ -73,9 +79,11 @@ class Payoff:
         if pace := self._pace(is_drafting=True):
             seconds = max(pace, plain_pace) * costs
         else:
-            seconds = plain_pace * costs + _HOST_SECONDS + _HOST_SECONDS_PER_SEQUENCE * num_sequences
+            host_seconds = num_steps * _HOST_SECONDS + _HOST_SECONDS_PER_SEQUENCE * num_sequences
+            seconds = np.maximum(plain_pace * costs, host_seconds) if by_halves else plain_pace * costs + host_seconds
         gains = (1 + self._accepted) * plain_seconds / seconds
-        return float(LEAST_CHANCES[gains.argmax()]) if gains.max() > _LEAST_GAIN else None
+        least_gain = _GAIN_TO_GO_ON if is_drafting else _GAIN_TO_START
+        return float(LEAST_CHANCES[gains.argmax()]) if gains.max() > least_gain else None
 
     def _pace(self, is_drafting: bool) -> float | None:
         """The lower quartile, as many steps may wait for a graph's capture or for the caller."""

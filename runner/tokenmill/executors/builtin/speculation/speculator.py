@@ -29,7 +29,7 @@ class Speculator:
         self._slots, self._drafter, self._payoff, self._free_tokens = slots, drafter, payoff, free_tokens
         self._least_chance = None if payoff else 0.0 if takes_all else float(LEAST_CHANCES[0])
         self._review_steps = self._steps_to_review = _FEWEST_REVIEW_STEPS
-        self._last_step_at = time.monotonic()
+        self._last_step_at, self._tokens_per_sequence = time.monotonic(), 1.0
 
     @property
     def wants_drafts(self) -> bool:
@@ -44,6 +44,7 @@ class Speculator:
 
     def record_step(self, step: Step, readout: Readout, was_drafting: bool) -> None:
         """Call it once the step's tokens are recorded."""
+        self._tokens_per_sequence = len(step.input_ids) / max(len(step.decode_tiles), 1)
         if self._payoff is None:
             return
         state, now = self._slots, time.monotonic()
@@ -54,10 +55,10 @@ class Speculator:
         is_live = (state.ticket[readout.slots] == readout.tickets) & ~state.options["is_beam"][readout.slots]
         if len(sample := np.unique(readout.slots[is_live])[:_REVIEW_SEQUENCES]):  # much the same ones each time
             self._payoff.record_chances(self._drafter.propose(sample, float(LEAST_CHANCES[0])).chances)
-            self._least_chance = self._payoff.least_chance(len(state.sequences), self._by_halves())
+            self._least_chance = self._payoff.least_chance(len(state.sequences), self._by_halves(), was_drafting)
             self._steps_to_review = _FEWEST_REVIEW_STEPS if self._least_chance else self._review_steps
             self._review_steps = min(2 * self._steps_to_review, _MOST_REVIEW_STEPS)
 
     def _by_halves(self) -> bool:
         """Each half must have so many tokens that reading the weights twice costs less than waiting for the host."""
-        return 0 < 2 * self._free_tokens <= len(self._slots.sequences)
+        return 0 < 2 * self._free_tokens <= len(self._slots.sequences) * max(1, self._tokens_per_sequence / 2)
