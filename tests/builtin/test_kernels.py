@@ -367,14 +367,20 @@ def test_fp8_products(block, width, form):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("block", "form", "activation"), [((0, 0), FORMS[1], ACTIVATIONS[0]), ((1, 0), PER_TOKEN, ACTIVATIONS[2])], ids=str
+    ("block", "form", "activation"),
+    [((0, 0), FORMS[1], ACTIVATIONS[0]), ((1, 0), PER_TOKEN, ACTIVATIONS[2]), (None, PLAIN, ACTIVATIONS[0])],
+    ids=str,
 )
-def test_gated_fp8_products_of_many_tokens(block, form, activation):
+def test_gated_products_of_many_tokens(block, form, activation):
     """Neither the tokens, the outputs nor the inputs are a whole number of tiles."""
-    weight = Weight(torch.randn(2 * 4040, 272) * 4 ** torch.rand(2 * 4040, 1) / 32).rounded(block)
-    on_gpu = make_linear(Weight(weight.values.cuda(), weight.scales.cuda(), weight.block), torch.bfloat16, form)
+    weight = Weight((torch.randn(2 * 4040, 272) * 4 ** torch.rand(2 * 4040, 1) / 32).bfloat16())
+    weight = weight.rounded(block) if block else weight
+    on_gpu = make_linear(
+        Weight(weight.values.cuda(), block and weight.scales.cuda(), weight.block), torch.bfloat16, form
+    )
     inputs = kernels.quantize((torch.randn(4300, 272) * 4 ** torch.rand(4300, 1)).bfloat16().cuda(), form)
-    expected = make_linear(weight, torch.float32, form).gated(on_cpu(inputs), activation, PLAIN).values
+    exact = on_cpu(inputs if block else Scaled(inputs.values.float()))
+    expected = make_linear(weight, torch.float32, form).gated(exact, activation, PLAIN).values
     assert_close(on_gpu.gated(inputs, activation, PLAIN).values, expected.bfloat16())
 
 

@@ -19,6 +19,8 @@ _BLOCK = 128
 
 class Linear(ABC):
     form = PLAIN
+    _for_gated_product: tuple[Tensor, Tensor | None, torch.dtype] | None = None
+    """The weight, its scales and the outputs' type, where that kernel could take them."""
 
     def __call__(self, inputs: Scaled) -> Scaled:
         """An input that is not yet in `form` takes one more pass."""
@@ -26,6 +28,13 @@ class Linear(ABC):
 
     def gated(self, inputs: Scaled, activation: Activation, form: Form) -> Scaled:
         """The first half of the outputs gates the second."""
+        if self._for_gated_product:
+            from tokenmill.executors.builtin.kernels.fused.gated_product import gated_product, suits_gated_product
+
+            if suits_gated_product(inputs.values, self._for_gated_product[0]):
+                return kernels.quantize(
+                    gated_product(inputs.values, inputs.scales, *self._for_gated_product, activation), form
+                )
         return kernels.gate(*self(inputs), activation, form)
 
     @abstractmethod
@@ -77,6 +86,8 @@ class FloatLinear(Linear):
         self._is_packed = weight.is_cpu and dtype == torch.float32 and _CAN_PREPACK
         if self._is_packed:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 64)
+        if weight.is_cuda and bias is None and dtype.itemsize == 2:
+            self._for_gated_product = self._weight, None, dtype
 
     def _multiply(self, inputs: Scaled) -> Scaled:
         if self._is_packed:
@@ -93,13 +104,8 @@ class TorchFp8Linear(Linear):
         self._weight, self._bias = weight.values.contiguous().T, None if weight.bias is None else weight.bias.to(dtype)
         self._scales = (scales * form.scale).flatten().view(scales.shape)
         self._one = self._scales.new_ones(())
-
-    def gated(self, inputs: Scaled, activation: Activation, form: Form) -> Scaled:
-        from tokenmill.executors.builtin.kernels.fused.gated_product import gated_product, suits_gated_product
-
-        if self._bias is not None or not suits_gated_product(inputs.values, self._weight.T):
-            return super().gated(inputs, activation, form)
-        return kernels.quantize(gated_product(*inputs, self._weight.T, self._scales, activation, self._dtype), form)
+        if self._bias is None:
+            self._for_gated_product = self._weight.T, self._scales, dtype
 
     def _multiply(self, inputs: Scaled) -> Scaled:
         own, passed_on = self._one, inputs.scales

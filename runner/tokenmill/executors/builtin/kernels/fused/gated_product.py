@@ -15,12 +15,11 @@ from tokenmill.executors.builtin.kernels.fused.layer import activate, count_mult
 _TILE = 128  # tokens, outputs and bytes of input at a time
 _BAND = 16  # tiles of tokens that go through the outputs together, and stay in the L2 cache meanwhile
 _LEAST_WAVES = 6  # with fewer tiles for each multiprocessor, cuBLAS's choice of their size gains more
-_STAGES = 3
 
 
 def suits_gated_product(inputs: Tensor, weight: Tensor) -> bool:
     """The copy engine takes only rows that start at multiples of 16 bytes."""
-    if not is_hopper(inputs.device) or inputs.dtype != weight.dtype or weight.shape[0] % 16:
+    if not is_hopper(inputs.device) or inputs.dtype != weight.dtype or any(size % 16 for size in weight.shape):
         return False
     num_tiles = inputs.shape[0] // _TILE * (weight.shape[0] // (2 * _TILE))
     return num_tiles >= _LEAST_WAVES * count_multiprocessors(inputs.device)
@@ -30,17 +29,18 @@ def gated_product(
     inputs: Tensor,
     scales: Tensor | None,
     weight: Tensor,
-    weight_scales: Tensor,
-    activation: Activation,
+    weight_scales: Tensor | None,
     dtype: torch.dtype,
+    activation: Activation,
 ) -> Tensor:
-    """`weight` is [gates then ups, input], with one scale or one for each of its rows."""
+    """`weight` is [gates then ups, input], with no scale, one, or one for each of its rows."""
     halves, depth = weight.unflatten(0, (2, -1)), _TILE // weight.itemsize
     outputs = inputs.new_empty((len(inputs), halves.shape[1]), dtype=dtype)
     _gated_product[(count_multiprocessors(inputs.device),)](
         TensorDescriptor.from_tensor(inputs, [_TILE, depth]), TensorDescriptor.from_tensor(halves, [2, _TILE, depth]),
         TensorDescriptor.from_tensor(outputs, [_TILE, _TILE]), scales, weight_scales, len(inputs),
-        weight_scales.numel() > 1, *activation, *halves.shape[1:], _TILE, depth, _BAND, num_warps=8, num_stages=_STAGES,
+        weight_scales is not None and weight_scales.numel() > 1, *activation,
+        *halves.shape[1:], _TILE, depth, _BAND, num_warps=8, num_stages=3,
     )  # fmt: skip
     return outputs
 
@@ -62,14 +62,15 @@ def _gated_product(
             rows = weights.load([0, first_output, start]).reshape(2 * TILE, DEPTH)
             products = tl.dot(inputs.load([first_token, start]), rows.T, products)
 
+        factors = tl.full((TILE,), 1.0, tl.float32)
         if input_scales_ptr is not None:
-            tokens = tl.minimum(first_token + tl.arange(0, TILE), num_tokens - 1)
-            products *= tl.load(input_scales_ptr + tokens)[:, None]
+            factors = tl.load(input_scales_ptr + tl.minimum(first_token + tl.arange(0, TILE), num_tokens - 1))
         if BY_OUTPUT:
             places = tl.arange(0, 2 * TILE)
             scales_ptr = weight_scales_ptr + places // TILE * HEIGHT
             products *= tl.load(scales_ptr + tl.minimum(first_output + places % TILE, HEIGHT - 1))[None, :]
-        else:
-            products *= tl.load(weight_scales_ptr)
-        gates, ups = products.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
-        outputs.store([first_token, first_output], activate(gates, ups, ACTIVATION, ALPHA, LIMIT).to(outputs.dtype))
+        elif weight_scales_ptr is not None:
+            factors *= tl.load(weight_scales_ptr)
+        gates, ups = (products * factors[:, None]).reshape(TILE, 2, TILE).permute(0, 2, 1).split()
+        gated = activate(gates, ups, ACTIVATION, ALPHA, LIMIT, ROUGH=True)  # the tensor cores wait meanwhile
+        outputs.store([first_token, first_output], gated.to(outputs.dtype))

@@ -45,7 +45,6 @@ class Shape(NamedTuple):
     softcap: Any
     columns: Any
     """The positions in a block."""
-    query_stages: Any
 
 
 class Ring(NamedTuple):
@@ -77,7 +76,6 @@ def attend_prefill(
     attended: Tensor,
     scale: float,
     output_factor: float,
-    query_stages: int = 1,
 ) -> None:
     """For heads of 128 or 256 dims."""
     (_, num_heads, dim), num_kv_heads = queries.shape, cache.keys.shape[1]
@@ -88,7 +86,7 @@ def attend_prefill(
     _attend_prefill[(min(num_tasks, count_multiprocessors(queries.device)),)](
         queries, cache.keys, cache.values, gates, scoring.sinks, attended, batch.prefill_tiles, num_tasks,
         batch.page_table, batch.page_table.stride(0), *cache.table, scale, output_factor,
-        _shape(*sizes, scoring.window, scoring.softcap, 2**14 // dim, query_stages),
+        _shape(*sizes, scoring.window, scoring.softcap, 2**14 // dim),
     )  # fmt: skip
 
 
@@ -105,7 +103,7 @@ def _attend_prefill(
     WIDENS: gl.constexpr = keys_ptr.dtype.element_ty.is_fp8()
     DTYPE: gl.constexpr = gl.float16 if WIDENS else keys_ptr.dtype.element_ty
     WRITERS: gl.constexpr = 1 if WIDENS else 32 * LOADER_WARPS  # each thread reports its own asynchronous copies
-    queries = _make_ring(DTYPE, 2 * shape.query_stages, ROWS, shape.dim, 1, 1)
+    queries = _make_ring(DTYPE, 512 // shape.dim, ROWS, shape.dim, 1, 1)  # the scorers take every other turn
     keys = _make_ring(DTYPE, 2, shape.columns, shape.dim, WRITERS, 2)
     values = _make_ring(DTYPE, 2, shape.columns, shape.dim, WRITERS, 2)
     tasks, table = (tiles_ptr, num_tasks), (table_ptr + first_column, table_stride, ring_mask)

@@ -108,17 +108,26 @@ def is_skipped(skipped, places_back):
 
 
 @triton.jit
-def activate(gates, ups, NAME: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr):
+def activate(gates, ups, NAME: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, ROUGH: tl.constexpr = False):
     if NAME == "clamped":
         gates, ups = tl.minimum(gates, LIMIT), tl.clamp(ups, -LIMIT, LIMIT) + 1
-        openness = tl.sigmoid(ALPHA * gates)
+        opened = _times_sigmoid(gates, ALPHA * gates, ROUGH)
     elif NAME == "silu":
-        openness = tl.sigmoid(gates)
+        opened = _times_sigmoid(gates, gates, ROUGH)
     elif NAME == "gelu_tanh":
-        openness = tl.sigmoid(1.5957691216057308 * (gates + 0.044715 * gates * gates * gates))
+        opened = _times_sigmoid(gates, 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates), ROUGH)
     else:
-        openness = 0.5 + 0.5 * tl.erf(gates * 0.7071067811865476)
-    return gates * openness * ups
+        opened = gates * (0.5 + 0.5 * tl.erf(gates * 0.7071067811865476))
+    return opened * ups
+
+
+@triton.jit
+def _times_sigmoid(values, x, ROUGH: tl.constexpr):
+    """The rough sigmoid takes the GPU's tanh, a single instruction, and errs by 2**-12 at most."""
+    if ROUGH:
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1)
+        return 0.5 * values * tanh + 0.5 * values
+    return values * tl.sigmoid(x)
 
 
 @triton.jit
