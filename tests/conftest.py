@@ -12,7 +12,7 @@ HAS_GPU = shutil.which("nvidia-smi") is not None
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Tests start thousands of processes, each of which would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-gc.set_threshold(10_000)
+gc.set_threshold(10_000)  # as in an engine, which imports the same libraries
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

@@ -100,7 +100,7 @@ def test_an_option_for_decoding_is_refused(option):
         make_job("a.jsonl", input={"answer": "a"}, sampling=option)
 
 
-def test_a_job_gives_transformers_scores_for_each_answer_on_one_prefill(tmp_path, tiny_model):
+def test_a_job_gives_transformers_scores_for_each_answer_on_one_prefill(tmp_path, quick_model):
     prompt = list(range(3, 51))
     rows = [
         {"input_ids": prompt, "a": [[60, 61, 62], [63], [64, TINY_EOS_ID]]},
@@ -108,7 +108,7 @@ def test_a_job_gives_transformers_scores_for_each_answer_on_one_prefill(tmp_path
         {"input_ids": [70] * 60, "a": [[71] * 4]},  # all of the context
     ]
     sections = {"input": {"path": write_lines(tmp_path / "a.jsonl", rows), "answer": "a"}, "max_error_rate": 1}
-    engine = {"model": tiny_model, "max_sequence_tokens": 64}
+    engine = {"model": quick_model, "max_sequence_tokens": 64}
     job = write_job(tmp_path, engine=engine, sampling={"top_logprobs": 2, "max_tokens": 256}, **sections)
     assert "10 scored" in (summary := tokenmill("run", job)) and "prompt tokens/s" in summary
     assert "-> (log-probability -" in summary
@@ -120,7 +120,7 @@ def test_a_job_gives_transformers_scores_for_each_answer_on_one_prefill(tmp_path
     assert [result.output_ids for result in scored] == rows[0]["a"] + rows[2]["a"]
     for result in scored:
         ids, answer = result.source["input_ids"], result.output_ids
-        reference = reference_logprobs(tiny_model, ids + answer)[len(ids) - 1 : -1]
+        reference = reference_logprobs(quick_model, ids + answer)[len(ids) - 1 : -1]
         assert result.logprobs == pytest.approx(reference[range(len(answer)), answer], abs=2e-4)
         assert result.cumulative_logprob == pytest.approx(sum(result.logprobs))
         assert [top[0] for top in result.top_ids] == reference.argmax(1).tolist()

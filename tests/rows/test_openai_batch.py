@@ -33,8 +33,8 @@ def text(**body):
 
 
 @pytest.fixture(scope="module")
-def model(tiny_model, tmp_path_factory):
-    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("batch") / "with-tools")
+def model(quick_model, tmp_path_factory):
+    folder = shutil.copytree(quick_model, tmp_path_factory.mktemp("batch") / "with-tools")
     (folder / "chat_template.jinja").write_text("{% if tools %}{{ tools[0].function.name }}{% endif %}" + CHAT_TEMPLATE)
     return folder
 

@@ -23,8 +23,8 @@ ASKED = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.
 
 
 @pytest.fixture
-def model(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
+def model(quick_model, tmp_path):
+    folder = shutil.copytree(quick_model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, **ASKED}))
     return folder
 

@@ -32,6 +32,7 @@ def survive(folder, watched, *, seed, num_faults, num_rows):
             return faults
 
 
+@pytest.mark.slow
 def test_a_few_faults(tmp_path, watched):
     survive(tmp_path, watched, seed=1, num_faults=5, num_rows=1200)
 

@@ -41,7 +41,7 @@ def keep_pandas_out() -> None:
 def begin_child_process() -> None:
     """The first thing that an engine or a rollout's worker does."""
     faulthandler.enable()
-    gc.set_threshold(10_000)  # importing torch and transformers makes a million objects, and little garbage
+    gc.set_threshold(10_000)  # importing torch and transformers makes many objects, and little garbage
     keep_pandas_out()
     os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, not for those that it starts
     signal.signal(signal.SIGUSR1, lambda *_: None)  # Slurm's warning may reach a whole step, but is for the ranks
