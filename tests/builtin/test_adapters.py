@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from support.builtin import complete, random_prompts, reference_logprobs
+from support.builtin import complete, make_setup, random_prompts, reference_logprobs
 from support.families import save_model
 from support.hub import hub  # noqa: F401
 from support.jobs import read_rows, tokenmill, write_job
 from support.shards import complete_sharded
 from tokenmill.errors import InvalidJob
+from tokenmill.executors import builtin
 
 PROMPTS = random_prompts(2, prefix=20)
 SCORES = {"max_tokens": 0, "prompt_logprobs": True}
@@ -73,7 +74,7 @@ def test_one_that_cannot_be_merged_is_refused_by_name(tiny_model, tmp_path, sett
     path = tmp_path / "adapter" / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | stated))
     with pytest.raises(InvalidJob, match=f"engine.adapter cannot be merged.*{cause}"):
-        complete(tiny_model, PROMPTS, SCORES, adapter=adapter)
+        builtin.inspect(make_setup(tiny_model, adapter=adapter))
 
 
 def test_one_that_is_named_as_the_model_is_recognised(tiny_model, tmp_path):
@@ -81,10 +82,20 @@ def test_one_that_is_named_as_the_model_is_recognised(tiny_model, tmp_path):
         complete(save_adapter(tiny_model, tmp_path)[0], PROMPTS, SCORES)
 
 
-def test_one_for_another_model_is_refused(tiny_model, tmp_path):
-    adapter, _ = save_adapter(save_model(tmp_path / "deeper", "llama", num_hidden_layers=3), tmp_path)
-    with pytest.raises(InvalidJob, match=r"changes model\.layers\.2\..*no such weight"):
-        complete(tiny_model, PROMPTS, SCORES, adapter=adapter)
+@pytest.mark.parametrize(
+    ("other", "stage", "cause"),
+    [
+        ({"num_hidden_layers": 3}, builtin.inspect, r"changes model\.layers\.2\..*has only 2 layers"),
+        ({"hidden_size": 32}, builtin.inspect, r"down_proj\.weight of \[32, 128\].*has a width of 64"),
+        ({"intermediate_size": 96}, builtin.load, r"down_proj\.weight of \[64, 96\].*no such weight"),
+    ],
+)
+def test_one_for_another_model_is_refused_and_where_the_config_shows_it_before_loading(
+    tiny_model, tmp_path, other, stage, cause
+):
+    adapter, _ = save_adapter(save_model(tmp_path / "other", "llama", **other), tmp_path)
+    with pytest.raises(InvalidJob, match=cause):
+        stage(make_setup(tiny_model, adapter=adapter))
 
 
 @pytest.mark.slow

@@ -23,7 +23,9 @@ from tokenmill.executors.builtin.models import architectures, families
 DISTILGPT2 = "distilbert/distilgpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
-TEXT_TYPES = sorted({*architectures.DECODER_TYPES, *architectures.OTHER_TYPES} - {*families.MULTIMODAL})
+TEXT_TYPES = sorted(
+    {*architectures.DECODER_TYPES, *architectures.OTHER_TYPES} - {*families.MULTIMODAL, *architectures.ALIASES}
+)
 # One for each kind of cache, of feed-forward and of code.
 MAIN_TYPES = ("gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3", "olmo3")
 PROMPTS = random_prompts(2, longest=60) + random_prompts(26, longest=8, prefix=96)
@@ -135,6 +137,21 @@ def test_the_text_of_a_model_that_also_takes_images(model_type, tmp_path):
 )
 def test_variants(model_type, settings, tmp_path):
     assert_matches(save_model(tmp_path, model_type, **settings))
+
+
+def test_kimi_k2_is_a_deepseek_v3_by_another_name(tmp_path):
+    """Its config is in the style of transformers 4, and names code of its own."""
+    yarn = {"factor": 4.0, "beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    rope = {"rope_theta": 50000.0, "rope_scaling": {"type": "yarn", "original_max_position_embeddings": 128, **yarn}}
+    deepseek = save_model(tmp_path / "deepseek", "deepseek_v3", n_routed_experts=12, n_group=1, topk_group=1, **rope)
+    config = json.loads((deepseek / "config.json").read_text())
+    config.pop("rope_parameters", None)
+    own_code = {"AutoConfig": "configuration.Config", "AutoModelForCausalLM": "modeling.Model"}
+    kimi = shutil.copytree(deepseek, tmp_path / "kimi")
+    (kimi / "config.json").write_text(json.dumps(config | rope | {"model_type": "kimi_k2", "auto_map": own_code}))
+    (line,), _ = complete(kimi, PROMPTS[2:3], {"max_tokens": 4, "logprobs": True})
+    reference = reference_logprobs(deepseek, PROMPTS[2] + line["output_ids"])[len(PROMPTS[2]) - 1 : -1]
+    assert line["logprobs"] == pytest.approx(reference.max(1), abs=1e-4)
 
 
 def test_distilgpt2_on_real_prompts():

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.util
 
-from tokenmill.checkpoint.adapter import read_adapter_config
+from tokenmill.checkpoint.adapter import check_adapter
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.models.architectures import (
     check_architecture,
@@ -28,7 +28,7 @@ def inspect(setup: Setup) -> Blueprint:
     precision_of(setup)
     if setup.model.adapter_folder:
         refuse(setup, {"engine.weights": "an adapter is merged into the checkpoint's weights. Remove one of the two"})
-        read_adapter_config(setup.model.adapter_folder)
+        check_adapter(setup.model.adapter_folder, text_config(config))
     if "AutoModelForCausalLM" in config.get("auto_map", {}):
         refuse(setup, {"engine.trust_remote_code": "it never runs a checkpoint's model code. Remove the setting"})
     if not has_description(config):

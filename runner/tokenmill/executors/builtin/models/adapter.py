@@ -4,49 +4,32 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from tokenmill.checkpoint.adapter import WEIGHTS_FILE, cannot_merge, read_adapter_config
-from tokenmill.errors import InvalidJob
+from tokenmill.checkpoint.adapter import WEIGHTS_FILE, cannot_merge, read_adapter_config, read_changes
 from tokenmill.executors.builtin.models.families import common_name
-
-_OTHER_TOWERS = re.compile(r"\b(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 
 
 class Adapter:
     def __init__(self, folder: Path) -> None:
-        self._config = read_adapter_config(folder)
-        try:
-            tensors = load_file(folder / WEIGHTS_FILE)
-        except (OSError, SafetensorError) as error:
-            raise InvalidJob(f"engine.adapter: {folder / WEIGHTS_FILE} cannot be read: {error}") from None
-        tensors = {
-            key.removeprefix("base_model.model."): tensor
-            for key, tensor in tensors.items()
-            if not _OTHER_TOWERS.search(key)
-        }
+        self._config, changes = read_adapter_config(folder), read_changes(folder)
+        self._shapes = {common_name(name): change.shape for name, change in changes.items()}
+        self.names = self._shapes.keys()
         self._factors: dict[str, tuple[Tensor, Tensor]] = {}
-        self._replacements: dict[str, Tensor] = {}  # of `modules_to_save`, and trained biases
-        for key, tensor in tensors.items():
-            module, _, kind = key.partition(".lora_")
-            if not kind:
-                self._replacements[common_name(key.replace(".base_layer.", "."))] = tensor
-            elif kind not in ("A.weight", "B.weight") or any(f"{module}.lora_{x}.weight" not in tensors for x in "AB"):
-                raise cannot_merge(f"{key} is not half of a linear layer's LoRA")
-            elif kind == "A.weight":
-                up = tensors[f"{module}.lora_B.weight"].float() * self._scaling(module, len(tensor))
-                factors = (tensor.T.float(), up.T) if self._config.get("fan_in_fan_out") else (up, tensor.float())
-                self._factors[common_name(f"{module}.weight")] = factors
-        self.names = self._factors.keys() | self._replacements.keys()
-        if not self.names:
-            raise cannot_merge("it holds nothing for the language model")
+        self._replacements: dict[str, Tensor] = {}
+        tensors = load_file(folder / WEIGHTS_FILE)
+        for name, change in changes.items():
+            if len(change.keys) == 1:
+                self._replacements[common_name(name)] = tensors[change.keys[0]]
+                continue
+            down, up = (tensors[key].float() for key in change.keys)
+            up = up * self._scaling(name.removesuffix(".weight"), len(down))
+            self._factors[common_name(name)] = (down.T, up.T) if self._config.get("fan_in_fan_out") else (up, down)
 
     def check(self, shape_of: Callable[[str], tuple[int, ...] | None]) -> None:
         """No part of it may go unused."""
-        shapes = {name: (len(left), right.shape[1]) for name, (left, right) in self._factors.items()}
-        for name, shape in [*shapes.items(), *((name, tuple(new.shape)) for name, new in self._replacements.items())]:
+        for name, shape in self._shapes.items():
             if shape_of(name) != shape:
                 raise cannot_merge(
                     f"it changes {name} of {list(shape)}, and engine.model has no such weight of its own"

@@ -16,7 +16,9 @@ from tokenmill.executors.builtin.models.families import (
 )
 from tokenmill.executors.builtin.scheduling.layout import CONV_TAPS
 
-DECODER_TYPES = tuple(sorted({*FAMILIES, *MULTIMODAL}))
+ALIASES = {"kimi_k2": "deepseek_v3"}
+"""Types that transformers does not know, and that are another family in all but name."""
+DECODER_TYPES = tuple(sorted({*FAMILIES, *MULTIMODAL, *ALIASES}))
 # A list and not a rule, since a model can mix tokens in ways that no config shows. A test holds each to transformers.
 OTHER_TYPES = ("apertus", "arcee", "cohere", "cohere2", "gpt2", "gpt_bigcode", "gpt_neox", "olmo", "phi", "starcoder2")
 
@@ -55,7 +57,7 @@ _UNSTATED = {
 def text_config(config: Config) -> Config:
     """The language model's part, in a model that also takes images."""
     model_type = config.get("model_type", "")
-    model_type += "_text" * (model_type in MULTIMODAL)
+    model_type = ALIASES.get(model_type, model_type) + "_text" * (model_type in MULTIMODAL)
     return {**_UNSTATED.get(model_type, {}), **(config.get("text_config") or config), "model_type": model_type}
 
 
@@ -69,7 +71,10 @@ def read_config(folder: Path) -> Any:
     """As transformers reads it, with its defaults."""
     import transformers
 
+    stated = read_json(folder / "config.json")
     try:
+        if family := ALIASES.get(stated["model_type"]):
+            return transformers.AutoConfig.for_model(**stated | {"model_type": family})
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each release has its own kinds for a config that it rejects
         version = transformers.__version__
