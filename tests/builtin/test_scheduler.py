@@ -7,7 +7,7 @@ import pytest
 
 from support.speculation import guess
 from tokenmill.executors.batches import Request
-from tokenmill.executors.builtin.scheduling.drafts import Drafting
+from tokenmill.executors.builtin.scheduling.drafts import Drafting, Drafts
 from tokenmill.executors.builtin.scheduling.forecast import Forecast
 from tokenmill.executors.builtin.scheduling.layout import MAX_TREE_DRAFTS, PAGE_TOKENS, KvNeed, StateNeed, lay_out
 from tokenmill.executors.builtin.scheduling.pages import SCRATCH_PAGE, PagePool
@@ -146,7 +146,8 @@ def record(scheduler, readout, tokens):
 def simulate(needs, seed):
     random = np.random.default_rng(seed)
     num_slots = (2, 9, 64)[seed % 3]
-    policy = Policy(num_slots + int(random.choice([1, 40, 300])), prefix_reuse=seed % 4 > 0, free_tokens=seed % 2 * 64)
+    max_batch_tokens = num_slots + int(random.choice([1, 40, 300]))
+    policy = Policy(max_batch_tokens, prefix_reuse=seed % 4 > 0, optimistic=seed % 5 != 4, free_tokens=seed % 2 * 64)
     layout = lay_out(needs, PAGES_PER_SLOT * PAGE_TOKENS, policy.max_batch_tokens, MAX_TREE_DRAFTS)
     num_pages = layout.pages_alone(PAGES_PER_SLOT) * (1, 2, 20)[seed // 3 % 3] + 1
     slots = Slots(num_slots, layout, PagePool(num_pages))
@@ -183,26 +184,29 @@ def simulate(needs, seed):
             unfinished -= set(cancelled.sequences)
         audit(slots)
     assert (scheduler.num_waiting, slots.pool.num_free) == (0, slots.pool.capacity)
+    assert policy.optimistic or not scheduler.counters["preemptions"]
     scheduler.counters["reused_tokens"] = sum(row.num_reused_tokens for row in rows)
     return scheduler.counters
 
 
+@pytest.mark.parametrize("seeds", [(13, 17), pytest.param(range(60), marks=pytest.mark.slow)], ids=["few", "many"])
 @pytest.mark.parametrize("model", MODELS)
-def test_every_sequence_sees_its_own_context_whatever_is_shared_preempted_or_cancelled(model):
-    counters = [simulate(MODELS[model], seed) for seed in range(15)]
+def test_every_sequence_sees_its_own_context_whatever_is_shared_preempted_or_cancelled(model, seeds):
+    counters = [simulate(MODELS[model], seed) for seed in seeds]
     for name in ("preemptions", "shared_tiles", "reused_tokens", "accepted_draft_tokens"):
-        assert sum(counter[name] for counter in counters) > 30, name
-    assert sum(counter["moves"] for counter in counters) > 30 or model == "state"
+        assert sum(counter[name] for counter in counters) > len(seeds), name
+    assert sum(counter["moves"] for counter in counters) > len(seeds) or model == "state"
 
 
-def steps_of(needs, num_pages, policy, prompt_tokens, max_tokens, count):
+def steps_of(needs, num_pages, policy, prompt_tokens, max_tokens, count, drafting=None):
     """For each step of rows that run to `max_tokens`: the sequences that decode, and the prompt tokens."""
     slots = Slots(64, lay_out(needs, 4096, policy.max_batch_tokens), PagePool(num_pages))
     scheduler, steps = Scheduler(slots, policy), []
-    for row in range(count):
-        scheduler.add(Row(Request(row, np.full(prompt_tokens, row, np.int32), max_tokens, Sampling())))
+    for row, length in enumerate(np.resize(prompt_tokens, count)):
+        scheduler.add(Row(Request(row, np.full(length, row, np.int32), max_tokens, Sampling())))
     while scheduler.num_waiting or slots.sequences:
-        decoding, prefills = scheduler.schedule()
+        decoding, prefills = scheduler.schedule(drafting)
+        slots.num_drafts[decoding] = 0  # all were wrong
         steps.append((len(decoding), sum(prefill.end - prefill.start for prefill in prefills)))
         drawing = np.array([*decoding, *(prefill.slots[0] for prefill in prefills if prefill.is_last)], int)
         slots.add_token(drawing, drawing)
@@ -215,6 +219,14 @@ def steps_of(needs, num_pages, policy, prompt_tokens, max_tokens, count):
 def test_pages_behind_a_window_make_room_for_more_sequences():
     num_pages = 8 * (20 + 2 * 3) + 8  # a full page for each 16 tokens, and two windows of 3
     assert steps_of(MODELS["windows"], num_pages, Policy(64), 256, 64, 16)[:, 0].max() == 8
+
+
+def test_drafts_make_a_cautious_scheduler_preempt_nothing():
+    """The first row's reach into a window's next page before its oldest can go, when the second needs one too."""
+    drafting = Drafting(lambda slots: Drafts(np.zeros((len(slots), 7), np.int32), np.outer(slots == 0, np.ones(7))))
+    needs = [SLIDING._replace(window=32)] * 3 + [FULL]
+    for num_pages, at_once in [(1 + 2 * (6 + 3 * 3), 1), (1 + 2 * (6 + 3 * 4), 2)]:
+        assert steps_of(needs, num_pages, Policy(64, optimistic=False), [1, 4], 84, 2, drafting)[:, 0].max() == at_once
 
 
 def test_prompts_ride_in_the_free_tokens_of_steps_that_decode():

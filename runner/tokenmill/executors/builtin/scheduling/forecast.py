@@ -22,11 +22,13 @@ _SPAN_STARTS = np.unique(np.append(0, 1.2 ** np.arange(72)).astype(np.int32)) * 
 class Forecast:
     """In each span, a sequence counts with its size at the end, times the chance that it still runs at the start.
 
-    That chance is the Kaplan-Meier estimate from the answers so far. A cautious forecast counts on no sequence ending.
+    That chance is the Kaplan-Meier estimate from the answers so far. A cautious forecast counts on no sequence ending,
+    and on drafts that reach as far past a window as they can.
     """
 
     def __init__(self, slots: Slots, is_cautious: bool) -> None:
         self._slots, self._layout, self._is_cautious = slots, slots.layout, is_cautious
+        self._num_drafts = slots.layout.max_drafts if is_cautious else 0
         # By an answer's length in pages: those that ended there, and of them those that stopped by themselves.
         self._ended, self._stopped = np.zeros((2, slots.layout.main_columns + 1))
         self._num_recorded = 0
@@ -52,7 +54,7 @@ class Forecast:
             computed, first = -(-slots.num_scheduled[running] // PAGE_TOKENS), slots.window_start[running]
             held = held + (computed - first) * num_tables
             own = np.maximum(computed - np.maximum(borrowed, first), 0) * num_tables
-            growth += np.maximum(layout.window_pages(later - borrowed[:, None]) - own[:, None], 0)
+            growth += np.maximum(layout.window_pages(later - borrowed[:, None], self._num_drafts) - own[:, None], 0)
         used = slots.pool.capacity - slots.pool.num_free
         # A shared page is freed only by the last of its holders, so each counts for a share.
         freed = used / max(held.sum(), 1) * (held @ (1 - chances))
@@ -62,7 +64,8 @@ class Forecast:
         """For each span, what a new sequence takes besides the full pages that it starts with."""
         chances, later = self._outlook(num_prompt, num_generated, max_tokens)
         main = later - (num_prompt + num_generated) // PAGE_TOKENS
-        return np.asarray(chances * (main + self._layout.window_pages(main) + self._layout.state_pages))
+        others = self._layout.window_pages(main, self._num_drafts) + self._layout.state_pages
+        return np.asarray(chances * (main + others))
 
     def answer_tokens(self, max_tokens: Ints) -> Doubles:
         """The mean length of answers with these limits."""

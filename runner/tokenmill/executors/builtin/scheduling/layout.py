@@ -101,9 +101,10 @@ class CacheLayout:
         """The first page that a token at this position sees in a window."""
         return np.maximum(position - self.window + 1, 0) // PAGE_TOKENS  # type: ignore[no-any-return]
 
-    def window_pages(self, main_pages: Numbers) -> Numbers:
+    def window_pages(self, main_pages: Numbers, num_drafts: int = 0) -> Numbers:
         """The most that go with so many main pages, while their sequence decodes."""
-        return len(self.window_tables) * np.minimum(main_pages, -(-(self.window - 1) // PAGE_TOKENS) + 1)  # type: ignore[no-any-return]
+        spanned = -(-(self.window - 1 + num_drafts) // PAGE_TOKENS) + 1
+        return len(self.window_tables) * np.minimum(main_pages, spanned)  # type: ignore[no-any-return]
 
     def own_pages(self, main_pages: int) -> int:
         """All that a sequence holds with so many main pages."""
