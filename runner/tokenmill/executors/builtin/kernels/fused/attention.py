@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from tokenmill.executors.builtin.kernels.fused import softmax
 from tokenmill.executors.builtin.kernels.fused.layer import (
@@ -92,28 +93,32 @@ def attend(
     log_sums = queries.new_empty((num_tokens, num_heads), dtype=torch.float32)
     scale, output_factor = scoring.scale * cache.key_scale * LOG2_E.value, cache.value_scale / (form.scale or 1.0)
 
-    def run(tiles: Tensor, most_tokens: int, launch: Launch, kind: str) -> None:
+    def run(tiles: Tensor, most_tokens: int, launch: Launch, kind: str, starts_early: bool = False) -> None:
         if len(tiles):
             parts = -(-most_tokens * group // launch.rows)
             tree = (batch.positions, batch.branches.skipped) if batch.branches and kind == "decode" else (None, None)
-            _attend[(len(tiles) * num_kv_heads * parts,)](
+            _attend[(len(tiles) * num_kv_heads * parts + starts_early,)](
                 queries, latent_queries, cache.keys, cache.values, gates, scoring.sinks, attended, partials, log_sums,
                 tiles, *tree, batch.page_table, batch.page_table.stride(0), *cache.table, cache.keys.stride(0),
                 scale, cache.value_scale / cache.key_scale, output_factor,
+                len(batch.prefill_tiles) if starts_early else None,
                 *queries.stride()[:2], kind, scoring.window, scoring.softcap, num_kv_heads, group, dim, value_dim,
                 PAGE_TOKENS, parts, launch.rows, launch.columns, num_warps=launch.warps, num_stages=launch.stages,
+                launch_pdl=starts_early,
             )  # fmt: skip
 
     sizes, is_sparse = batch.tile_sizes, len(batch.decode_tiles) * num_kv_heads <= _SPARSE_PROGRAMS
     if not scoring.window:
         run(batch.shared_tiles, sizes.shared, launches.shared, "shared")
-    run(batch.decode_tiles, sizes.decode, launches.sparse_decode if is_sparse else launches.decode, "decode")
-    if len(batch.prefill_tiles) and latent_queries is None and _suits_hopper_kernel(queries):
+    is_for_hopper = latent_queries is None and _suits_hopper_kernel(queries)
+    if is_for_hopper and len(batch.prefill_tiles):
         from tokenmill.executors.builtin.kernels.fused.hopper_prefill import attend_prefill
 
         attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor)
     else:
         run(batch.prefill_tiles, sizes.prefill, launches.prefill, "prefill")
+    decode = launches.sparse_decode if is_sparse else launches.decode
+    run(batch.decode_tiles, sizes.decode, decode, "decode", starts_early=is_for_hopper)
     return attended
 
 
@@ -194,15 +199,23 @@ def _accumulate(
     return weighted, peak, total
 
 
-@triton.jit(do_not_specialize=["table_stride", "first_column", "ring_mask"])
+@triton.jit(do_not_specialize=["table_stride", "first_column", "ring_mask", "num_prefill_tiles"])
 def _attend(
     queries_ptr, latent_queries_ptr, keys_ptr, values_ptr, gates_ptr, sinks_ptr, attended_ptr, partials_ptr,
     log_sums_ptr, tiles_ptr, positions_ptr, skipped_ptr, table_ptr, table_stride, first_column, ring_mask, page_stride,
-    scale, latent_factor, output_factor,
+    scale, latent_factor, output_factor, num_prefill_tiles,
     TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KIND: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PAGE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    if num_prefill_tiles is not None:
+        # This launch may start before the one ahead of it ends. If that is the prompts', nothing here depends on it,
+        # and a spare program waits for it on behalf of the kernels that follow.
+        is_spare = tl.program_id(0) == tl.num_programs(0) - 1
+        if is_spare | (num_prefill_tiles == 0):
+            gdc_wait()
+        if is_spare:
+            return
     tile_ptr = tiles_ptr + tl.program_id(0) // (KV_HEADS * PARTS) * 5
     kv_head, first_row = tl.program_id(0) // PARTS % KV_HEADS, tl.program_id(0) % PARTS * ROWS
     first_token, num_tokens, slot = tl.load(tile_ptr), tl.load(tile_ptr + 1), tl.load(tile_ptr + 2)

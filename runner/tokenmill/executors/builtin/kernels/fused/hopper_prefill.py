@@ -4,6 +4,9 @@ A program stays on its multiprocessor and works through tasks, each a tile's row
 keys and values from their pages to shared memory, and widen FP8 once for all rows. Two scorers take half of the rows
 each, and work out one block's softmax while the tensor cores weigh the block before. FlashAttention 3 introduced this
 schedule (Shah et al., 2024).
+
+Sequences that decode wait for memory, and leave multiprocessors to spare. So this kernel takes only its share of them,
+and lets the next one, which must be theirs, start at once on the others.
 """
 
 # Triton gives a kernel's annotations a meaning of its own.
@@ -12,12 +15,14 @@ schedule (Shah et al., 2024).
 import functools
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from tokenmill.executors.builtin.kernels.fused import softmax
 from tokenmill.executors.builtin.kernels.fused.layer import count_multiprocessors
@@ -27,6 +32,8 @@ from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 ROWS = gl.constexpr(64)  # of a scorer: pairs of token and query head
 PAGE = gl.constexpr(PAGE_TOKENS)
 LOADER_WARPS = gl.constexpr(2)
+# The time that a multiprocessor needs for a cached position of a sequence that decodes, over that for one of a task.
+_DECODE_COST = 0.41
 _copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # Triton renamed it
 
 
@@ -55,6 +62,15 @@ class Ring(NamedTuple):
     emptied: Any
 
 
+class Tasks(NamedTuple):
+    tiles_ptr: Any
+    num_tasks: Any
+    num_programs: Any
+    """That take any."""
+    num_rounds: Any
+    """Of this program."""
+
+
 class Task(NamedTuple):
     num_blocks: Any
     """They are walked from the last one back."""
@@ -81,13 +97,52 @@ def attend_prefill(
     (_, num_heads, dim), num_kv_heads = queries.shape, cache.keys.shape[1]
     group = num_heads // num_kv_heads
     parts = -(-batch.tile_sizes.prefill * group // (2 * ROWS.value))
-    num_tasks = len(batch.prefill_tiles) * num_kv_heads * parts
+    num_programs = min(len(batch.prefill_tiles) * num_kv_heads * parts, count_multiprocessors(queries.device))
     sizes = (*queries.stride()[:2], cache.keys.stride(0), num_kv_heads, group, dim, parts)
-    _attend_prefill[(min(num_tasks, count_multiprocessors(queries.device)),)](
-        queries, cache.keys, cache.values, gates, scoring.sinks, attended, batch.prefill_tiles, num_tasks,
+    _attend_prefill[(num_programs,)](
+        queries, cache.keys, cache.values, gates, scoring.sinks, attended, batch.prefill_tiles,
+        _share(batch, scoring.window, _DECODE_COST * cache.keys.itemsize / parts),
         batch.page_table, batch.page_table.stride(0), *cache.table, scale, output_factor,
         _shape(*sizes, scoring.window, scoring.softcap, 2**14 // dim),
     )  # fmt: skip
+
+
+def _share(batch: Batch, window: int, decode_cost: float) -> Tensor:
+    """The tiles that are no padding, and the multiprocessors for them. Only the device knows these in a graph."""
+    if (key := (_share, window, decode_cost)) not in batch.memo:
+        prefill, decode = batch.prefill_tiles, batch.decode_tiles
+        batch.memo[key] = prefill.new_empty(2)
+        _weigh_tiles[(1,)](
+            batch.memo[key], prefill, len(prefill), decode if len(decode) else prefill, len(decode),
+            decode_cost, count_multiprocessors(prefill.device), window,
+        )  # fmt: skip
+    share: Tensor = batch.memo[key]
+    return share
+
+
+@triton.jit(do_not_specialize=["num_prefill", "num_decode"])
+def _weigh_tiles(
+    share_ptr, prefill_ptr, num_prefill, decode_ptr, num_decode, decode_cost, multiprocessors, WINDOW: tl.constexpr
+):
+    num_tiles, own = _count_positions(prefill_ptr, num_prefill, WINDOW)
+    _, others = _count_positions(decode_ptr, num_decode, WINDOW)
+    own += num_tiles * 200  # what starting and ending a task costs
+    tl.store(share_ptr, num_tiles)
+    tl.store(share_ptr + 1, tl.maximum(tl.ceil(multiprocessors * own / (own + decode_cost * others + 1)), 1))
+
+
+@triton.jit
+def _count_positions(tiles_ptr, count, WINDOW: tl.constexpr):
+    num_tiles, num_positions = 0, 0.0
+    for first in range(0, count, 1024):
+        nths = first + tl.arange(0, 1024)
+        start, end = (
+            tl.load(tiles_ptr + nths * 5 + 3, nths < count, 0),
+            tl.load(tiles_ptr + nths * 5 + 4, nths < count, 0),
+        )
+        num_tiles += tl.sum((end > 0).to(tl.int32))
+        num_positions += tl.sum((tl.minimum(end, WINDOW) if WINDOW > 0 else end - start).to(tl.float32))
+    return num_tiles, num_positions
 
 
 @functools.cache
@@ -95,18 +150,25 @@ def _shape(*fields: float) -> Shape:
     return Shape(*map(gl.constexpr, fields))
 
 
-@gluon.jit(do_not_specialize=["num_tasks", "table_stride", "first_column", "ring_mask"])
+@gluon.jit(do_not_specialize=["table_stride", "first_column", "ring_mask"])
 def _attend_prefill(
-    queries_ptr, keys_ptr, values_ptr, gates_ptr, sinks_ptr, attended_ptr, tiles_ptr, num_tasks,
+    queries_ptr, keys_ptr, values_ptr, gates_ptr, sinks_ptr, attended_ptr, tiles_ptr, share_ptr,
     table_ptr, table_stride, first_column, ring_mask, scale, output_factor, shape,
 ):  # fmt: skip
+    gdc_launch_dependents()
     WIDENS: gl.constexpr = keys_ptr.dtype.element_ty.is_fp8()
     DTYPE: gl.constexpr = gl.float16 if WIDENS else keys_ptr.dtype.element_ty
     WRITERS: gl.constexpr = 1 if WIDENS else 32 * LOADER_WARPS  # each thread reports its own asynchronous copies
     queries = _make_ring(DTYPE, 512 // shape.dim, ROWS, shape.dim, 1, 1)  # the scorers take every other turn
     keys = _make_ring(DTYPE, 2, shape.columns, shape.dim, WRITERS, 2)
     values = _make_ring(DTYPE, 2, shape.columns, shape.dim, WRITERS, 2)
-    tasks, table = (tiles_ptr, num_tasks), (table_ptr + first_column, table_stride, ring_mask)
+    num_tasks = gl.load(share_ptr) * (shape.kv_heads * shape.parts)
+    num_programs = gl.minimum(gl.load(share_ptr + 1), gl.num_programs(0))
+    num_rounds = gl.where(gl.program_id(0) < num_programs, gl.cdiv(num_tasks, num_programs), 0)
+    tasks, table = (
+        Tasks(tiles_ptr, num_tasks, num_programs, num_rounds),
+        (table_ptr + first_column, table_stride, ring_mask),
+    )
     outputs = (attended_ptr, gates_ptr, sinks_ptr, output_factor)
     # Three groups of four warps have 504 registers for a thread of each. A loader that widens holds a block in its.
     SCORER_REGISTERS: gl.constexpr = 200 if WIDENS and shape.dim == 128 else 216
@@ -127,8 +189,8 @@ def _attend_prefill(
 @gluon.jit
 def _task(tasks, nth, shape):
     """This program's nth. Tiles come longest first, so programs take them in a zigzag to end together."""
-    tiles_ptr, num_tasks = tasks
-    program, num_programs = gl.program_id(0), gl.num_programs(0)
+    tiles_ptr, num_tasks, num_programs, _ = tasks
+    program = gl.program_id(0)
     number = nth * num_programs + gl.where(nth % 2 == 0, program, num_programs - 1 - program)
     tile_ptr = tiles_ptr + gl.minimum(number, num_tasks - 1) // (shape.kv_heads * shape.parts) * 5
     kv_head, first_row = number // shape.parts % shape.kv_heads, number % shape.parts * (2 * ROWS)
@@ -157,7 +219,7 @@ def _load(
     QUERY_LAYOUT: gl.constexpr = _copy_layout(16, LOADER_WARPS)
     LAYOUT: gl.constexpr = _copy_layout(8 if WIDENS else 16, LOADER_WARPS)
     turn, query_turn = 0, HALF
-    for nth in range(gl.cdiv(tasks[1], gl.num_programs(0))):
+    for nth in range(tasks.num_rounds):
         task = _task(tasks, nth, shape)
         if task.num_blocks > 0:
             for first in gl.static_range(0, ROWS, QUERY_PIECE):
@@ -195,7 +257,7 @@ def _score(HALF: gl.constexpr, tasks, queries, keys, values, scale, outputs, sha
     LAYOUT: gl.constexpr = _product_layout(shape.columns)
     OUTPUT_LAYOUT: gl.constexpr = _product_layout(shape.dim)
     turn, query_turn = 0, HALF
-    for nth in range(gl.cdiv(tasks[1], gl.num_programs(0))):
+    for nth in range(tasks.num_rounds):
         task = _task(tasks, nth, shape)
         if task.num_blocks > 0:
             first_row = task.first_row + HALF * ROWS
