@@ -242,6 +242,19 @@ def test_attend_over_more_prompts_than_the_gpu_takes_at_once(group, dim, stored,
     assert_close(kernels.attend(queries, batch, cache, scoring), expected)
 
 
+def test_prompts_get_multiprocessors_by_their_share_of_the_work(device):
+    from tokenmill.executors.builtin.kernels.fused.hopper.share import prefill_share
+
+    def share(num_decoding, num_tiles, window=0):
+        prefill = [[0, 32, 0, 0, 2000]] * num_tiles + [[0] * 5] * 3
+        batch = make_batch(device, [], [], [], decode=[[0, 1, 0, 0, 5000]] * num_decoding, prefill=prefill)
+        return prefill_share(batch, window, 1, 1, 132).tolist()
+
+    assert share(0, 1100) == [1100, 132]
+    assert share(200, 0) == [0, 1]
+    assert 1 < share(2000, 64)[1] < share(200, 64)[1] < share(200, 64, window=512)[1] < 132
+
+
 @pytest.mark.gpu
 def test_attend_in_fp8_is_as_exact_after_128_000_tokens():
     torch.manual_seed(0)

@@ -29,7 +29,10 @@ class Linear(ABC):
     def gated(self, inputs: Scaled, activation: Activation, form: Form) -> Scaled:
         """The first half of the outputs gates the second."""
         if self._for_gated_product:
-            from tokenmill.executors.builtin.kernels.fused.gated_product import gated_product, suits_gated_product
+            from tokenmill.executors.builtin.kernels.fused.hopper.gated_product import (
+                gated_product,
+                suits_gated_product,
+            )
 
             if suits_gated_product(inputs.values, self._for_gated_product[0]):
                 return kernels.quantize(

@@ -1,4 +1,7 @@
-"""Paged attention: one kernel, launched in a different shape for each kind of tile."""
+"""Paged attention: one kernel, launched in a different shape for each kind of tile.
+
+On Hopper GPUs, prompts have a faster kernel, which runs beside this one.
+"""
 
 # Triton gives a kernel's annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
@@ -112,7 +115,7 @@ def attend(
         run(batch.shared_tiles, sizes.shared, launches.shared, "shared")
     is_for_hopper = latent_queries is None and _suits_hopper_kernel(queries)
     if is_for_hopper and len(batch.prefill_tiles):
-        from tokenmill.executors.builtin.kernels.fused.hopper_prefill import attend_prefill
+        from tokenmill.executors.builtin.kernels.fused.hopper.prefill import attend_prefill
 
         attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor)
     else:

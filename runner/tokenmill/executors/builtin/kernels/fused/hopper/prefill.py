@@ -5,8 +5,7 @@ keys and values from their pages to shared memory, and widen FP8 once for all ro
 each, and work out one block's softmax while the tensor cores weigh the block before. FlashAttention 3 introduced this
 schedule (Shah et al., 2024).
 
-Sequences that decode wait for memory, and leave multiprocessors to spare. So this kernel takes only its share of them,
-and lets the next one, which must be theirs, start at once on the others.
+It takes only its share of the multiprocessors, and lets the next kernel start at once on the others.
 """
 
 # Triton gives a kernel's annotations a meaning of its own.
@@ -15,16 +14,17 @@ and lets the next one, which must be theirs, start at once on the others.
 import functools
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from tokenmill.executors.builtin.kernels.fused import softmax
+from tokenmill.executors.builtin.kernels.fused.hopper import rings
+from tokenmill.executors.builtin.kernels.fused.hopper.share import prefill_share
 from tokenmill.executors.builtin.kernels.fused.layer import count_multiprocessors
 from tokenmill.executors.builtin.kernels.operands import Batch, KvCache, Scoring
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
@@ -32,8 +32,6 @@ from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
 ROWS = gl.constexpr(64)  # of a scorer: pairs of token and query head
 PAGE = gl.constexpr(PAGE_TOKENS)
 LOADER_WARPS = gl.constexpr(2)
-# The time that a multiprocessor needs for a cached position of a sequence that decodes, over that for one of a task.
-_DECODE_COST = 0.41
 _copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # Triton renamed it
 
 
@@ -52,14 +50,6 @@ class Shape(NamedTuple):
     softcap: Any
     columns: Any
     """The positions in a block."""
-
-
-class Ring(NamedTuple):
-    """Buffers in shared memory that are filled and read in turn, with a barrier for each buffer and direction."""
-
-    buffers: Any
-    filled: Any
-    emptied: Any
 
 
 class Tasks(NamedTuple):
@@ -97,52 +87,14 @@ def attend_prefill(
     (_, num_heads, dim), num_kv_heads = queries.shape, cache.keys.shape[1]
     group = num_heads // num_kv_heads
     parts = -(-batch.tile_sizes.prefill * group // (2 * ROWS.value))
-    num_programs = min(len(batch.prefill_tiles) * num_kv_heads * parts, count_multiprocessors(queries.device))
+    multiprocessors = count_multiprocessors(queries.device)
+    share = prefill_share(batch, scoring.window, cache.keys.itemsize, parts, multiprocessors)
     sizes = (*queries.stride()[:2], cache.keys.stride(0), num_kv_heads, group, dim, parts)
-    _attend_prefill[(num_programs,)](
-        queries, cache.keys, cache.values, gates, scoring.sinks, attended, batch.prefill_tiles,
-        _share(batch, scoring.window, _DECODE_COST * cache.keys.itemsize / parts),
+    _attend_prefill[(min(len(batch.prefill_tiles) * num_kv_heads * parts, multiprocessors),)](
+        queries, cache.keys, cache.values, gates, scoring.sinks, attended, batch.prefill_tiles, share,
         batch.page_table, batch.page_table.stride(0), *cache.table, scale, output_factor,
         _shape(*sizes, scoring.window, scoring.softcap, 2**14 // dim),
     )  # fmt: skip
-
-
-def _share(batch: Batch, window: int, decode_cost: float) -> Tensor:
-    """The tiles that are no padding, and the multiprocessors for them. Only the device knows these in a graph."""
-    if (key := (_share, window, decode_cost)) not in batch.memo:
-        prefill, decode = batch.prefill_tiles, batch.decode_tiles
-        batch.memo[key] = prefill.new_empty(2)
-        _weigh_tiles[(1,)](
-            batch.memo[key], prefill, len(prefill), decode if len(decode) else prefill, len(decode),
-            decode_cost, count_multiprocessors(prefill.device), window,
-        )  # fmt: skip
-    share: Tensor = batch.memo[key]
-    return share
-
-
-@triton.jit(do_not_specialize=["num_prefill", "num_decode"])
-def _weigh_tiles(
-    share_ptr, prefill_ptr, num_prefill, decode_ptr, num_decode, decode_cost, multiprocessors, WINDOW: tl.constexpr
-):
-    num_tiles, own = _count_positions(prefill_ptr, num_prefill, WINDOW)
-    _, others = _count_positions(decode_ptr, num_decode, WINDOW)
-    own += num_tiles * 200  # what starting and ending a task costs
-    tl.store(share_ptr, num_tiles)
-    tl.store(share_ptr + 1, tl.maximum(tl.ceil(multiprocessors * own / (own + decode_cost * others + 1)), 1))
-
-
-@triton.jit
-def _count_positions(tiles_ptr, count, WINDOW: tl.constexpr):
-    num_tiles, num_positions = 0, 0.0
-    for first in range(0, count, 1024):
-        nths = first + tl.arange(0, 1024)
-        start, end = (
-            tl.load(tiles_ptr + nths * 5 + 3, nths < count, 0),
-            tl.load(tiles_ptr + nths * 5 + 4, nths < count, 0),
-        )
-        num_tiles += tl.sum((end > 0).to(tl.int32))
-        num_positions += tl.sum((tl.minimum(end, WINDOW) if WINDOW > 0 else end - start).to(tl.float32))
-    return num_tiles, num_positions
 
 
 @functools.cache
@@ -159,18 +111,16 @@ def _attend_prefill(
     WIDENS: gl.constexpr = keys_ptr.dtype.element_ty.is_fp8()
     DTYPE: gl.constexpr = gl.float16 if WIDENS else keys_ptr.dtype.element_ty
     WRITERS: gl.constexpr = 1 if WIDENS else 32 * LOADER_WARPS  # each thread reports its own asynchronous copies
-    queries = _make_ring(DTYPE, 512 // shape.dim, ROWS, shape.dim, 1, 1)  # the scorers take every other turn
-    keys = _make_ring(DTYPE, 2, shape.columns, shape.dim, WRITERS, 2)
-    values = _make_ring(DTYPE, 2, shape.columns, shape.dim, WRITERS, 2)
+    queries = rings.make(DTYPE, 512 // shape.dim, ROWS, shape.dim, 1, 1)  # the scorers take every other turn
+    keys = rings.make(DTYPE, 2, shape.columns, shape.dim, WRITERS, 2)
+    values = rings.make(DTYPE, 2, shape.columns, shape.dim, WRITERS, 2)
     num_tasks = gl.load(share_ptr) * (shape.kv_heads * shape.parts)
     num_programs = gl.minimum(gl.load(share_ptr + 1), gl.num_programs(0))
     num_rounds = gl.where(gl.program_id(0) < num_programs, gl.cdiv(num_tasks, num_programs), 0)
-    tasks, table = (
-        Tasks(tiles_ptr, num_tasks, num_programs, num_rounds),
-        (table_ptr + first_column, table_stride, ring_mask),
-    )
+    tasks = Tasks(tiles_ptr, num_tasks, num_programs, num_rounds)
+    table = (table_ptr + first_column, table_stride, ring_mask)
     outputs = (attended_ptr, gates_ptr, sinks_ptr, output_factor)
-    # Three groups of four warps have 504 registers for a thread of each. A loader that widens holds a block in its.
+    # Three groups of four warps have 504 registers for a thread of each. A loader that widens needs room for a block.
     SCORER_REGISTERS: gl.constexpr = 200 if WIDENS and shape.dim == 128 else 216
     LOADER_REGISTERS: gl.constexpr = 504 - 2 * SCORER_REGISTERS
     HELD_BITS: gl.constexpr = (64 if LOADER_REGISTERS > 96 else 32) * 32 * 32 * LOADER_WARPS
@@ -225,8 +175,8 @@ def _load(
             for first in gl.static_range(0, ROWS, QUERY_PIECE):
                 rows = task.first_row + HALF * ROWS + first
                 piece = gl.load(_query_pointers(queries_ptr, task, rows, QUERY_PIECE, QUERY_LAYOUT, shape))
-                _claim(queries, query_turn).slice(first, QUERY_PIECE).store(piece.to(queries.buffers.dtype))
-            _publish(queries, query_turn)
+                rings.claim(queries, query_turn).slice(first, QUERY_PIECE).store(piece.to(queries.buffers.dtype))
+            rings.publish(queries, query_turn)
             query_turn += 2
 
         cells_ptr, head_ptr = table_ptr + task.slot * table_stride, pages_ptr + task.kv_head * (PAGE * shape.dim)
@@ -242,13 +192,13 @@ def _load(
                 starts = numbers.to(gl.uint32).to(gl.int64) * shape.page_stride + columns % PAGE * shape.dim
                 if WIDENS:
                     block = gl.load(head_ptr + starts[:, None] + dims)
-                    _claim(ring, turn).slice(first, PIECE).store(block.to(gl.float16))
+                    rings.claim(ring, turn).slice(first, PIECE).store(block.to(gl.float16))
                 else:
-                    _copy_async(_claim(ring, turn), head_ptr + starts[:, None] + dims)
+                    _copy_async(rings.claim(ring, turn), head_ptr + starts[:, None] + dims)
             if WIDENS:
-                _publish(ring, turn)
+                rings.publish(ring, turn)
             else:
-                async_copy.mbarrier_arrive(_of_turn(ring.filled, turn), increment_count=False)
+                async_copy.mbarrier_arrive(rings.of_turn(ring.filled, turn), increment_count=False)
             turn += 1
 
 
@@ -266,29 +216,29 @@ def _score(HALF: gl.constexpr, tasks, queries, keys, values, scale, outputs, sha
             peak = gl.full([ROWS], softmax.NO_PEAK, gl.float32, gl.SliceLayout(1, LAYOUT))
             total, weighted = gl.zeros_like(peak), gl.zeros([ROWS, shape.dim], gl.float32, OUTPUT_LAYOUT)
 
-            own_queries = _take(queries, query_turn)
-            scores = hopper.warpgroup_mma_wait(0, [_start_scores(own_queries, _take(keys, turn), LAYOUT)])
-            _release(keys, turn)
+            own_queries = rings.take(queries, query_turn)
+            scores = hopper.warpgroup_mma_wait(0, [_start_scores(own_queries, rings.take(keys, turn), LAYOUT)])
+            rings.release(keys, turn)
             weights, decay, peak, total = _softmax(scores, peak, total, scale, task, 0, positions, shape)
             operand = _as_operand(weights, own_queries.dtype, OUTPUT_LAYOUT)
-            _take(values, turn)
+            rings.take(values, turn)
             for done in range(1, task.num_blocks):
-                scoring = _start_scores(own_queries, _take(keys, turn + 1), LAYOUT)
-                weighing = _start_weighing(weighted, decay, operand, _of_turn(values.buffers, turn))
+                scoring = _start_scores(own_queries, rings.take(keys, turn + 1), LAYOUT)
+                weighing = _start_weighing(weighted, decay, operand, rings.of_turn(values.buffers, turn))
                 scores = hopper.warpgroup_mma_wait(1, [scoring])
-                _release(keys, turn + 1)
+                rings.release(keys, turn + 1)
                 weights, decay, peak, total = _softmax(scores, peak, total, scale, task, done, positions, shape)
                 # Both compilers would wait for the product before the softmax. These two lines each stop one of them.
                 weights = gl.inline_asm_elementwise("", "=r,0", [weights], gl.float32, is_pure=False, pack=1)
-                _take(values, turn + 1)
+                rings.take(values, turn + 1)
                 weighted, operand = hopper.warpgroup_mma_wait(0, [weighing, operand])
-                _release(values, turn)
+                rings.release(values, turn)
                 operand = _as_operand(weights, own_queries.dtype, OUTPUT_LAYOUT)
                 turn += 1
-            _release(queries, query_turn)
-            weighing = _start_weighing(weighted, decay, operand, _of_turn(values.buffers, turn))
+            rings.release(queries, query_turn)
+            weighing = _start_weighing(weighted, decay, operand, rings.of_turn(values.buffers, turn))
             weighted, operand = hopper.warpgroup_mma_wait(0, [weighing, operand])
-            _release(values, turn)
+            rings.release(values, turn)
             turn, query_turn = turn + 1, query_turn + 2
             _store(weighted, peak, total, task, first_row, outputs, shape)
 
@@ -372,48 +322,3 @@ def _copy_layout(bits, warps):
 @gluon.constexpr_function
 def _product_layout(width):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
-
-
-@gluon.jit
-def _make_ring(
-    DTYPE: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
-    WRITERS: gl.constexpr, READERS: gl.constexpr,
-):  # fmt: skip
-    buffers = gl.allocate_shared_memory(DTYPE, [COUNT, HEIGHT, WIDTH], gl.NVMMASharedLayout(128, 16))
-    filled = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for nth in gl.static_range(COUNT):
-        mbarrier.init(filled.index(nth), WRITERS)
-        mbarrier.init(emptied.index(nth), READERS)
-    return Ring(buffers, filled, emptied)
-
-
-@gluon.jit
-def _of_turn(items, turn):
-    return items.index(turn % items.shape[0])
-
-
-@gluon.jit
-def _claim(ring, turn):
-    """The buffer to fill, once its readers have let go of it."""
-    mbarrier.wait(_of_turn(ring.emptied, turn), turn // ring.buffers.shape[0] & 1 ^ 1)
-    return _of_turn(ring.buffers, turn)
-
-
-@gluon.jit
-def _publish(ring, turn):
-    hopper.fence_async_shared()
-    tl.debug_barrier()  # one thread reports for all
-    mbarrier.arrive(_of_turn(ring.filled, turn))
-
-
-@gluon.jit
-def _take(ring, turn):
-    """The buffer to read, once it is filled."""
-    mbarrier.wait(_of_turn(ring.filled, turn), turn // ring.buffers.shape[0] & 1)
-    return _of_turn(ring.buffers, turn)
-
-
-@gluon.jit
-def _release(ring, turn):
-    mbarrier.arrive(_of_turn(ring.emptied, turn))

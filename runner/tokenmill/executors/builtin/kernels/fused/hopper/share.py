@@ -1,0 +1,59 @@
+"""How many multiprocessors a step's prompts get, while the sequences that decode use the others.
+
+Those wait for memory, and read it nearly as fast from two thirds of an H100's multiprocessors as from all.
+"""
+
+# Triton gives a kernel's annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.executors.builtin.kernels.operands import Batch
+
+# Costs, in units of 128 rows of a prompt attending to one position. A share that is too small costs much and one that
+# is too large little, so they err towards the prompts.
+_DECODE_COSTS = {1: 0.41, 2: 0.5}  # for a position of a sequence that decodes, by the bytes of a cached value
+_TILE_COST = tl.constexpr(400)  # for starting and ending one
+
+
+def prefill_share(batch: Batch, window: int, itemsize: int, parts: int, multiprocessors: int) -> Tensor:
+    """The prefill tiles that are no padding, and the multiprocessors for them. In a graph only the device knows these.
+
+    A tile has `parts` times 128 rows.
+    """
+    decode_cost = _DECODE_COSTS[itemsize] / parts
+    if (key := (prefill_share, window, decode_cost)) not in batch.memo:
+        prefill, decode = batch.prefill_tiles, batch.decode_tiles
+        batch.memo[key] = prefill.new_empty(2)
+        _prefill_share[(1,)](
+            batch.memo[key], prefill, len(prefill), decode if len(decode) else prefill, len(decode),
+            decode_cost, multiprocessors, window,
+        )  # fmt: skip
+    share: Tensor = batch.memo[key]
+    return share
+
+
+@triton.jit(do_not_specialize=["num_prefill", "num_decode"])
+def _prefill_share(
+    share_ptr, prefill_ptr, num_prefill, decode_ptr, num_decode, decode_cost, multiprocessors, WINDOW: tl.constexpr
+):
+    num_tiles, own = _count(prefill_ptr, num_prefill, WINDOW)
+    _, others = _count(decode_ptr, num_decode, WINDOW)
+    own += num_tiles * _TILE_COST
+    tl.store(share_ptr, num_tiles)
+    tl.store(share_ptr + 1, tl.maximum(tl.ceil(multiprocessors * own / (own + decode_cost * others + 1)), 1))
+
+
+@triton.jit
+def _count(tiles_ptr, count, WINDOW: tl.constexpr):
+    """The tiles that are no padding, and the positions that they attend to."""
+    num_tiles, num_positions = 0, 0.0
+    for first in range(0, count, 1024):
+        nths = first + tl.arange(0, 1024)
+        start = tl.load(tiles_ptr + nths * 5 + 3, nths < count, 0)
+        end = tl.load(tiles_ptr + nths * 5 + 4, nths < count, 0)
+        num_tiles += tl.sum((end > 0).to(tl.int32))
+        num_positions += tl.sum((tl.minimum(end, WINDOW) if WINDOW > 0 else end - start).to(tl.float32))
+    return num_tiles, num_positions
