@@ -69,10 +69,8 @@ def start_engine(setup: Setup) -> Loaded:
         )
     uses_graphs = engine.cuda_graphs is not False and device.type == "cuda" and has_description(setup.model.config)
     worker.allocate(num_pages + 1, max_batch_size, shapes if uses_graphs else None)
-    if uses_graphs:
-        rehearse_forward(
-            worker, shapes.max_tokens
-        )  # the largest graph comes first, so that the others fit in its memory
+    if uses_graphs:  # the largest comes first, so that the others fit in its memory
+        rehearse_forward(worker, shapes.max_tokens)
         torch.cuda.synchronize(device)
 
     max_prompt_tokens = bounds.max_prompt_tokens
@@ -88,11 +86,8 @@ def start_engine(setup: Setup) -> Loaded:
 def _step_cost(setup: Setup, shard: Shard, model: Network, layout: CacheLayout) -> StepCost:
     """Call it while a GPU holds only the weights."""
     if shard.device.type == "cuda":
-        free_tokens, weight_bytes = (
-            max(model.free_tokens, PRODUCT_TILE_TOKENS),
-            torch.cuda.memory_allocated(shard.device),
-        )
-        return StepCost(layout, free_tokens, weight_bytes, len(model.cache_needs))
+        free_tokens = max(model.free_tokens, PRODUCT_TILE_TOKENS)
+        return StepCost(layout, free_tokens, torch.cuda.memory_allocated(shard.device), len(model.cache_needs))
     stored_bytes = sum(path.stat().st_size for path in setup.model.folder.glob("*.safetensors"))
     return StepCost(layout, _CPU_FREE_TOKENS, stored_bytes // shard.size)
 

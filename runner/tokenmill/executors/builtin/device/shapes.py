@@ -45,22 +45,23 @@ class Shapes:
         launch_tokens = _LAUNCH_BYTES // max(layer_bytes, 1)
         self.max_tokens = min(max_batch_tokens, max(LEAST_GRAPH_TOKENS, 1 << launch_tokens.bit_length()))
         """Larger steps keep the GPU busy while their kernels are launched."""
-        self._patience = launch_tokens - LEAST_GRAPH_TOKENS
+        self._capture_tokens = launch_tokens - LEAST_GRAPH_TOKENS  # the padding that costs as much as a capture
         self._wasted_tokens: Counter[Shape] = Counter()
 
     def choose(self, step: Step, captured: Collection[Shape]) -> Shape:
         tokens = min(_round_tokens(len(step.input_ids), step.has_drafts), self.max_tokens)
         shared, decode, prefill, runs, chunks = (_round_tiles(len(kind)) for kind in step.tiles)
         shape = Shape(tokens, shared, decode, prefill, runs, chunks, step.has_drafts, bool(step.branches))
-        if shape in captured or self._patience <= 0:
+        if shape in captured or self._capture_tokens <= 0:
             return shape
         if not (larger := [other for other in captured if other.can_stand_for(shape)]):
+            # Capture a roomy one, which later steps can borrow.
             tokens = min(1 << (tokens - 1).bit_length(), self.max_tokens)
             return shape._replace(tokens=tokens, shared_tiles=max(shape.shared_tiles, shape.decode_tiles // 4))
         waste, borrowed = min((_waste(other, shape), other) for other in larger)
         self._wasted_tokens[shape] += waste
         # A shape that has come is likely to come a few more times.
-        return borrowed if self._wasted_tokens[shape] + 3 * waste < self._patience else shape
+        return borrowed if self._wasted_tokens[shape] + 3 * waste < self._capture_tokens else shape
 
 
 def _waste(borrowed: Shape, shape: Shape) -> int:
@@ -79,4 +80,5 @@ def _round_tokens(count: int, has_drafts: bool) -> int:
 
 
 def _round_tiles(count: int) -> int:
-    return count and int(4 ** max(2, -(-(count - 1).bit_length() // 2)))  # an empty tile costs next to nothing
+    """To 0, or a power of 4 from 16 on. An empty tile costs next to nothing."""
+    return count and int(4 ** max(2, -(-(count - 1).bit_length() // 2)))

@@ -47,7 +47,10 @@ def upload(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]
 
 
 def upload_aside(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A large array, on a stream of its own so that it arrives while the step runs. It is fastest from `staging`."""
+    """A large array, on a stream of its own so that it arrives while the step runs.
+
+    It is fastest from `staging`, where it must stay unchanged until a later `Download` has arrived.
+    """
     if device.type != "cuda":
         return torch.from_numpy(array)
     stream, side_stream = torch.cuda.current_stream(device), _side_stream(device)

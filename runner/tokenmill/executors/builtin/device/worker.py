@@ -56,15 +56,17 @@ class Worker:
         cells, pages, kept = upload([step.table_cells, step.table_pages, step.kept], self.device)
         if len(step.table_cells):
             self._page_table.view(-1)[cells] = pages
-        by_token, has_mtp = step.by_token, isinstance(self.heads, MtpHead)
+        has_mtp = isinstance(self.heads, MtpHead)  # which needs every token's hidden state
         if self.graphs is not None and len(step.input_ids) <= self.graphs.max_tokens:
             hidden = self.graphs.run(step)
         elif has_mtp:
-            hidden = self._run_model(upload(by_token + step.tiles, self.device), step.has_drafts)
+            hidden = self._run_model(upload(step.by_token + step.tiles, self.device), step.has_drafts)
         else:
-            self._lines = self._run_model(upload(by_token + step.tiles, self.device), step.has_drafts, kept)
+            self._lines = self._run_model(upload(step.by_token + step.tiles, self.device), step.has_drafts, kept)
             return
-        self._lines, self._for_mtp = hidden[kept], (step, hidden[: len(step.input_ids)], kept) if has_mtp else None
+        self._lines = hidden[kept]
+        if has_mtp:
+            self._for_mtp = step, hidden[: len(step.input_ids)], kept
 
     def draw(self, draws: SampleInputs) -> Download:
         slots, drawn = self.sampler.draw(self._lines, draws, self._page_table, self._cache.tokens)
@@ -84,7 +86,7 @@ class Worker:
             hidden = self.heads.forward(
                 self._batch([next_ids, *others], step.has_drafts), self._cache.layers, hidden, kept
             )
-        if depth:  # `Nodes.successors` without the host, and with a node in place of its 0
+        if depth:  # as `Nodes.successors`, but on the device, and a node with no right child stays where it is
             nodes = torch.arange(len(lines), device=self.device)
             successors = nodes.scatter_reduce(0, parents, nodes * (drawn[parents] == drafts), "amax")
             for _ in range(depth):

@@ -56,7 +56,7 @@ _UNSTATED = {
 
 def text_config(config: Config) -> Config:
     """The language model's part, in a model that also takes images."""
-    model_type = config.get("model_type", "")
+    model_type: str = config.get("model_type", "")
     model_type = ALIASES.get(model_type, model_type) + "_text" * (model_type in MULTIMODAL)
     return {**_UNSTATED.get(model_type, {}), **(config.get("text_config") or config), "model_type": model_type}
 

@@ -170,8 +170,9 @@ def _nodes(state: Slots, slots: Indices, nths: Indices) -> Nodes:
     drafts[drafted], gaps[drafted] = state.drafts[cells], state.draft_gaps[cells]
     if gaps.max(initial=0) <= 1:
         return Nodes(nths, nths, gaps, np.zeros_like(nths), drafts)
-    entries, depths, back, skipped = np.arange(len(nths)), np.zeros_like(nths), np.zeros_like(nths), (1 << nths) - 1
-    while (next_gaps := gaps[entries - back]).any():  # each climbs to its root
+    entries, depths, back = np.arange(len(nths)), np.zeros_like(nths), np.zeros_like(nths)
+    skipped = (1 << nths) - 1  # every draft up to itself
+    while (next_gaps := gaps[entries - back]).any():  # each climbs to its root, and clears the bits on its way
         skipped &= ~(1 << back)
         depths += next_gaps > 0
         back += next_gaps

@@ -70,10 +70,8 @@ class NgramDrafter:
         for slot, ticket in zip(slots.tolist(), self._tickets[slots].tolist(), strict=True):
             row = self._slots.sequences[slot].row
             padded = np.concatenate([_NO_CONTEXT, row.request.input_ids[-_PROMPT_TOKENS:]])
-            self._row_keys[slot], self._prompt_ends[slot] = (
-                self._keys_of_rows.setdefault(row, ticket),
-                padded[-_CONTEXT:],
-            )
+            self._row_keys[slot] = self._keys_of_rows.setdefault(row, ticket)
+            self._prompt_ends[slot] = padded[-_CONTEXT:]
             if self._keys_of_rows[row] == ticket:  # the first of the row's sequences to be read
                 unread[slot] = padded
         if unread:  # the padding between prompts is stored too, as what follows a prompt is never drafted

@@ -27,7 +27,9 @@ class Speculator:
         self, slots: Slots, drafter: Drafter, payoff: Payoff | None, free_tokens: int, takes_all: bool = False
     ) -> None:
         self._slots, self._drafter, self._payoff, self._free_tokens = slots, drafter, payoff, free_tokens
-        self._least_chance = None if payoff else 0.0 if takes_all else float(LEAST_CHANCES[0])
+        self._least_chance: float | None = None  # of the drafts that are verified; None while there are none
+        if payoff is None:
+            self._least_chance = 0.0 if takes_all else float(LEAST_CHANCES[0])
         self._review_steps = self._steps_to_review = _FEWEST_REVIEW_STEPS
         self._last_step_at, self._tokens_per_sequence = time.monotonic(), 1.0
 

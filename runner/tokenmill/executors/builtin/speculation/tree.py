@@ -49,8 +49,9 @@ class HeadTree:
         """From [sequence, guess] tokens, and the chance of each if those before it on its path are right."""
         if self.is_chain:
             return Drafts(tokens, chances.cumprod(1))
-        padding, sequences = np.ones((len(tokens), 1), np.intp), np.arange(len(tokens))[:, None]
-        chances = np.hstack([chances, padding])[:, self._lineages].prod(2)
-        order = np.argsort(-chances, 1, kind="stable")
-        parents = np.hstack([np.argsort(order, 1), -padding])[sequences, self._parents[order]]
+        sequences = np.arange(len(tokens))[:, None]
+        chances = np.where(self._lineages < 0, 1, chances[:, self._lineages]).prod(2)
+        order = np.argsort(-chances, 1, kind="stable")  # so a parent stays before a child that is as likely
+        ranks, parents = np.argsort(order, 1), self._parents[order]
+        parents = np.where(parents < 0, -1, ranks[sequences, parents])
         return Drafts(tokens[sequences, self._guesses[order]], chances[sequences, order], parents)
