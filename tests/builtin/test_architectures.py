@@ -26,8 +26,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max
 TEXT_TYPES = sorted(
     {*architectures.DECODER_TYPES, *architectures.OTHER_TYPES} - {*families.MULTIMODAL, *architectures.ALIASES}
 )
-# One for each kind of cache, of feed-forward and of code.
-MAIN_TYPES = ("gpt2", "gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3", "olmo3")
+CACHE_TYPES = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3")  # one for each kind of cache
+MAIN_TYPES = ("gpt2", *CACHE_TYPES, "olmo3")  # and of feed-forward and of code
 PROMPTS = random_prompts(2, longest=60) + random_prompts(26, longest=8, prefix=96)
 
 
@@ -46,15 +46,16 @@ def test_each_type(model_type, tmp_path):
     assert_matches(save_model(tmp_path, model_type))
 
 
-@pytest.mark.parametrize("model_type", ["gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3"])
-def test_samples_beams_and_preemption_on_each_kind_of_cache(model_type, tmp_path):
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=() if name in CACHE_TYPES else pytest.mark.slow) for name in TEXT_TYPES]
+)
+def test_samples_beams_and_preemption(model_type, tmp_path):
     model, sampling = save_model(tmp_path, model_type), {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
     # Short answers teach the scheduler to hope, so that the long ones are preempted.
     short = [{"stop_ids": list(range(384))}] * 40
     prompts, options = [[5]] * 40 + PROMPTS[2:6], short + [{"n": 4, "temperature": 1.0}] * 4
-    lines, counters = complete(
-        model, prompts, sampling, options, kv_tokens=400 + 1600 * ("qwen" in model_type), max_batch_tokens=64
-    )
+    kv_tokens = 2000 if model_type.startswith(("qwen3_5", "qwen3_next")) else 400  # a state takes many pages
+    lines, counters = complete(model, prompts, sampling, options, kv_tokens=kv_tokens, max_batch_tokens=64)
     assert counters["preemptions"] > 0
     assert [line["num_reused_tokens"] for line in lines[40::4]] == [0, 96, 96, 96]
     assert len({tuple(answer) for answer in answers(lines[40:])}) == 16
@@ -69,7 +70,7 @@ def test_samples_beams_and_preemption_on_each_kind_of_cache(model_type, tmp_path
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the GPU test covers it")
-@pytest.mark.parametrize("model_type", ["gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", CACHE_TYPES)
 def test_with_the_triton_kernels_interpreted(model_type, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.executors.builtin.kernels.uses_triton", lambda tensor: True)
     model, prompt = save_model(tmp_path, model_type), PROMPTS[2][:5]

@@ -56,19 +56,19 @@ def test_streamed_tokens_add_up_to_the_answer_despite_preemption(tiny_model):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"beam_width": 2}, {"temperature": 1, "n": 3, "prompt_logprobs": True}])
-@pytest.mark.parametrize("num_steps", [0, 1, 2, 9])
-def test_cancel_at_any_stage(tiny_model, sampling, num_steps):
+def test_cancel_at_any_stage(tiny_model, sampling):
     prompts = random_prompts(6, longest=20, prefix=20)
     expected, _ = complete(tiny_model, prompts, ENDLESS | sampling)
-    with open_executor(tiny_model, ENDLESS | sampling, max_batch_size=4, max_batch_tokens=24) as executor:
-        executor.submit(make_requests(prompts, 30))
-        for _ in range(num_steps):
+    for num_steps in (0, 1, 2, 9):
+        with open_executor(tiny_model, ENDLESS | sampling, max_batch_size=4, max_batch_tokens=24) as executor:
+            executor.submit(make_requests(prompts, 30))
+            for _ in range(num_steps):
+                assert not len(executor.poll(0))
+            executor.cancel([0, 2, 5, 99])
+            assert answers(drain(executor, 3)) == answers([line for line in expected if line["row"] in (1, 3, 4)])
+            stats = executor.stats()
+            assert (stats.running_sequences, stats.waiting_sequences, stats.gauges["kv_used_fraction"]) == (0, 0, 0)
             assert not len(executor.poll(0))
-        executor.cancel([0, 2, 5, 99])
-        assert answers(drain(executor, 3)) == answers([line for line in expected if line["row"] in (1, 3, 4)])
-        stats = executor.stats()
-        assert (stats.running_sequences, stats.waiting_sequences, stats.gauges["kv_used_fraction"]) == (0, 0, 0)
-        assert not len(executor.poll(0))
 
 
 def test_a_timeout_counts_from_when_the_row_starts(tiny_model, monkeypatch):

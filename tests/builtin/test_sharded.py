@@ -79,8 +79,8 @@ def assert_same(lines, expected, tolerance=1e-4):
         np.testing.assert_allclose(flat(lines, column), flat(expected, column), atol=tolerance)
 
 
-@pytest.mark.parametrize("size", [2, 4])
-def test_greedy_sampled_and_beams_equal_the_unsharded(start, biased_model, size):
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_greedy_sampled_and_beams_equal_the_unsharded_and_a_lost_rank_is_noticed(start, biased_model, size):
     expected, _ = complete(biased_model, PROMPTS, MIXED, OPTIONS)
     with start(biased_model, MIXED, tensor_parallel=size, max_batch_tokens=48) as (engine, ranks):
         engine.submit(make_requests(PROMPTS, 12, OPTIONS))
@@ -88,21 +88,25 @@ def test_greedy_sampled_and_beams_equal_the_unsharded(start, biased_model, size)
         ports = [port for rank in ranks for port in rank.net_connections() if port.status == psutil.CONN_LISTEN]
         assert {port.laddr.ip for port in ports} == {"127.0.0.1"}
 
-
-@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
-def test_fp8_errs_no_more_than_unsharded_and_a_lost_rank_is_noticed(start, tiny_model, size):
-    """Each rank scales its own share, so the roundings differ from the unsharded ones, but are as fine."""
-    prompts, fp8 = random_prompts(16), {"quantization": "fp8", "kv_dtype": "fp8"}
-    exact, rounded = (flat(complete(tiny_model, prompts, SCORES, **kind)[0], "prompt_logprobs") for kind in ({}, fp8))
-    with start(tiny_model, SCORES, tensor_parallel=size, **fp8) as (engine, ranks):
-        engine.submit(make_requests(prompts, 12))
-        sharded = flat(drain(engine, len(prompts)), "prompt_logprobs")
-        assert np.std(sharded - exact) == pytest.approx(np.std(rounded - exact), rel=0.25)
-
         max(ranks, key=lambda rank: rank.pid).kill()
         with pytest.raises(EngineFailure):
-            engine.submit(make_requests(prompts, 12))
-            drain(engine, len(prompts))
+            engine.submit(make_requests(PROMPTS, 12, OPTIONS))
+            drain(engine, len(PROMPTS))
+
+
+def test_more_ranks_than_kv_heads(biased_model):
+    sharded = complete_sharded(biased_model, PROMPTS, MIXED, OPTIONS, tensor_parallel=4, max_batch_tokens=48)
+    assert_same(sharded, complete(biased_model, PROMPTS, MIXED, OPTIONS)[0])
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_fp8_errs_no_more_than_unsharded(tiny_model, size):
+    """Each rank scales its own share, so the roundings differ from the unsharded ones, but are as fine."""
+    prompts, sampling = random_prompts(16), SCORES | {"max_tokens": 2}
+    fp8 = {"quantization": "fp8", "kv_dtype": "fp8"}
+    exact, rounded = (flat(complete(tiny_model, prompts, sampling, **kind)[0], "prompt_logprobs") for kind in ({}, fp8))
+    sharded = flat(complete_sharded(tiny_model, prompts, sampling, tensor_parallel=size, **fp8), "prompt_logprobs")
+    assert np.std(sharded - exact) == pytest.approx(np.std(rounded - exact), rel=0.25)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,8 @@ def reference_logprobs(model, tokens):
 
 def assert_greedy_matches(model, prompts, outputs, **settings):
     for prompt, output in zip(prompts, outputs, strict=True):
+        if settings.keys() == {"max_new_tokens"} and _is_plainly_greedy(model, prompt, output, **settings):
+            continue
         reference = reference_generate(model, prompt, output_scores=True, **settings)
         expected = reference.sequences[0, len(prompt) :].tolist()
         if output != expected:
@@ -102,3 +104,12 @@ def assert_greedy_matches(model, prompts, outputs, **settings):
             assert fork is not None, (output, expected)
             scores = reference.scores[fork][0]
             assert scores.max() - scores[output[fork]] < ROUNDING_MARGIN, (output, expected)
+
+
+def _is_plainly_greedy(model, prompt, output, max_new_tokens):
+    """One forward pass shows it, where `generate` takes one for each token."""
+    is_end = np.isin(output, reference_model(model).generation_config.eos_token_id)
+    if not output or is_end[:-1].any() or not (is_end[-1] or len(output) == max_new_tokens):
+        return False
+    best = reference_logprobs(model, prompt + output)[len(prompt) - 1 : -1].argmax(1)
+    return best[:max_new_tokens].tolist() == output

@@ -40,7 +40,7 @@ class Collectives:
         pass
 
 
-def complete_sharded(model, prompts, sampling, **engine):
+def complete_sharded(model, prompts, sampling, options=None, **engine):
     size = engine.get("tensor_parallel", 1)
     collectives = Collectives(size)
 
@@ -48,7 +48,7 @@ def complete_sharded(model, prompts, sampling, **engine):
         collectives.local.rank = rank
         try:
             if rank == 0:
-                return complete(model, prompts, sampling, **engine)[0]
+                return complete(model, prompts, sampling, options, **engine)[0]
             builtin.load(make_setup(model, sampling, **engine)).close()
         except threading.BrokenBarrierError:
             pass  # another rank has the cause
