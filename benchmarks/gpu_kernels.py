@@ -1,6 +1,6 @@
 """Times the main GPU kernels alone, on random operands: the median of replays in a CUDA graph.
 
-python benchmarks/kernels.py [PART OF A NAME]
+python benchmarks/gpu_kernels.py [PART OF A NAME]
 """
 
 import sys
