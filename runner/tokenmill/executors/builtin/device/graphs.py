@@ -14,6 +14,7 @@ from tokenmill.executors.builtin.scheduling.step import Step
 
 MAX_GRAPHS = 96
 _INPUT_BYTES_PER_TOKEN = 128  # up to six int32, and at most five tiles
+_ALIGNMENT_BYTES = 256  # between the arrays, at most
 
 
 class Graphs:
@@ -24,7 +25,7 @@ class Graphs:
     ) -> None:
         self.max_tokens, self.num_replays = shapes.max_tokens, 0
         self._forward, self._shapes, self._scratch_slot = forward, shapes, scratch_slot
-        self._inputs = hidden.new_empty((self.max_tokens + 2) * _INPUT_BYTES_PER_TOKEN, dtype=torch.uint8)
+        self._inputs = hidden.new_empty(self.max_tokens * _INPUT_BYTES_PER_TOKEN + _ALIGNMENT_BYTES, dtype=torch.uint8)
         self._hidden = hidden.new_empty((self.max_tokens, hidden.shape[1]))
         self._memory = torch.cuda.graph_pool_handle()
         self._graphs: OrderedDict[Shape, torch.cuda.CUDAGraph] = OrderedDict()  # least recently used first
@@ -32,7 +33,7 @@ class Graphs:
     def run(self, step: Step) -> Tensor:
         """Every token's hidden state, valid until the next call."""
         shape = self._shapes.choose(step, self._graphs)
-        inputs = Staged(padded(step, shape, self._scratch_slot), self._inputs.device)
+        inputs = Staged(_pad_step(step, shape, self._scratch_slot), self._inputs.device)
         inputs.send(self._inputs)
         if shape not in self._graphs:
             self._graphs[shape] = self._capture(inputs.views(self._inputs), shape)
@@ -52,7 +53,7 @@ class Graphs:
         return graph
 
 
-def padded(step: Step, shape: Shape, scratch_slot: int) -> list[Ints]:
+def _pad_step(step: Step, shape: Shape, scratch_slot: int) -> list[Ints]:
     """Padding is tiles with no tokens, and token 0 at position 0 of the scratch slot."""
     *by_token, slots = (_pad(array, shape.tokens) for array in step.by_token)
     slots[len(step.slots) :] = scratch_slot

@@ -29,10 +29,9 @@ class TokenSampler:
         arrays = {name: value for name, value in vars(draws).items() if isinstance(value, np.ndarray)}
         tensors = {"allowed": upload_aside(arrays.pop("allowed"), self._device)} if "allowed" in arrays else {}
         tensors |= zip(arrays, upload(list(arrays.values()), self._device), strict=True)
-        is_whole = len(draws.lines) <= self.max_lines
 
         def draw_some(some: slice) -> list[Tensor]:
-            given = tensors if is_whole else {name: tensor[some] for name, tensor in tensors.items()}
+            given = {name: tensor[some] for name, tensor in tensors.items()}
             logits = self._model.logits(hidden[given["lines"]])
             logprobs = self._logprobs(logits, given["filters"][:, 0]) if self._wants_logprobs else None
             if "is_beam" in given:  # transformers penalises a beam's log-probabilities, not its logits
