@@ -2,6 +2,7 @@
 
 import random
 import re
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -17,7 +18,7 @@ import tokenmill
 from support.executors import answer, read_traces
 from support.jobs import ECHO, UNUSED_ID, environment, random_prompts, write_bare_model, write_job
 from support.models import SMOLLM, TINY_EOS_ID, TINY_VOCAB_SIZE
-from tokenmill.launch.supervisor import supervise
+from tokenmill.launch.supervisor import Ranks, supervise
 from tokenmill.runtime.options import RunOptions, Warmup
 
 PAGE = Path(__file__).parents[2] / "docs" / "python-api.md"
@@ -49,6 +50,21 @@ def test_other_outcomes_are_typed_exceptions_with_the_stats(tmp_path):
     assert raised.value.stats["error_rows"] == 1
     with pytest.raises(tokenmill.InvalidJob, match="Did you mean max_tokens"):
         tokenmill.run(job, ["sampling.max_token=1"])
+
+
+def test_a_ctrl_c_that_comes_as_the_job_ends_still_stops_the_caller(tmp_path, monkeypatch):
+    """Or a script, or `tune`, would go on to its next job."""
+    watch = Ranks.watch
+
+    def watch_and_interrupt(*arguments):
+        outcome = watch(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return outcome
+
+    monkeypatch.setattr(Ranks, "watch", watch_and_interrupt)
+    with pytest.raises(tokenmill.StoppedEarly) as raised:
+        tokenmill.run(write_job(tmp_path, 5))
+    assert raised.value.stats["complete"]
 
 
 def test_a_warm_up_and_streaming_leave_no_trace_in_the_figures(tmp_path):

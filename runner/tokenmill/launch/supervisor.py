@@ -36,8 +36,14 @@ _LOST = "a rank or its launcher was lost"
 
 
 def supervise(job: Job, options: RunOptions | None = None) -> Stats:
-    """The stats of a job that went well. Any other outcome is raised."""
-    return run_to_the_end(job, options or RunOptions()).unwrap()
+    """The stats of a job that went well. Any other outcome is raised.
+
+    So is a stop signal that came too late to stop the job, or the caller would go on to its next one.
+    """
+    outcome = run_to_the_end(job, options or RunOptions())
+    if outcome.was_signalled and outcome.exit_status != StoppedEarly.exit_status:
+        raise StoppedEarly("interrupted as the job ended", outcome.stats)
+    return outcome.unwrap()
 
 
 def run_to_the_end(job: Job, options: RunOptions) -> Outcome:
@@ -49,7 +55,7 @@ def run_to_the_end(job: Job, options: RunOptions) -> Outcome:
                 outcome = ranks.watch(stop_signals)
             was_asked_to_stop = stop_signals or ControlFolder.of(out).stop_flag.exists()
             if outcome.exit_status != StoppedEarly.exit_status or (outcome.is_final and was_asked_to_stop):
-                return outcome
+                return dataclasses.replace(outcome, was_signalled=bool(stop_signals))
             # Ranks also stop unasked when their launcher, or one of them, dies.
             cause = _LOST if outcome.is_final else outcome.message
             if ranks.committed_rows is not None:

@@ -32,6 +32,8 @@ class Outcome:
     """False if ranks were lost, so that a fresh start might do better, or if a later attempt has taken over."""
     is_outage: bool = False
     """Whether storage did not answer, so that a later start might do better."""
+    was_signalled: bool = False
+    """Whether the supervisor took a stop signal. One that comes as the ranks end leaves no other trace."""
 
     @classmethod
     def of(
