@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from support.gate import FOLDER_VARIABLE, Gate
 from support.models import save_tiny_model, with_config
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
@@ -24,6 +25,13 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def gate(tmp_path_factory, monkeypatch):
+    """A job whose backend is `gate.before(BACKEND)` cannot finish until `gate.open()`."""
+    monkeypatch.setenv(FOLDER_VARIABLE, str(folder := tmp_path_factory.mktemp("gate")))
+    return Gate(folder)
 
 
 @pytest.fixture(scope="session")

@@ -19,22 +19,23 @@ def read_trials(folder):
 
 
 def test_an_interrupted_search_resumes_outlives_a_failure_and_writes_a_profile(tmp_path):
+    (second := tmp_path / "second").mkdir()  # that trial hangs the first time, so the search cannot outrun the signal
     grid = {
         "engine.options": [
-            ECHO | {"rows_per_step": 32},
+            ECHO | {"rows_per_step": 32, "fault": "hang_at_load", "fault_times": 1, "folder": str(second)},
             ECHO | {"fault": "out_of_memory", "fault_times": 1, "folder": str(tmp_path)},
         ]
     }
     job = write_job(tmp_path, 32, echo=ECHO | {"rows_per_step": 6}, tune={"grid": grid})
     first = start_tokenmill("tune", job)
-    wait_until(lambda: read_trials(tmp_path))
+    wait_until(lambda: any(second.iterdir()))
     first.send_signal(signal.SIGINT)
     assert "the same command resumes" in finish(first, status=75)
     before = read_trials(tmp_path)
 
     printed = tokenmill("tune", job, timeout=300)
     trials = read_trials(tmp_path)
-    assert trials[: len(before)] == before
+    assert before and trials[: len(before)] == before
     assert len(trials) == 3 + 2 * 2  # each once, and the two that ran twice more
     assert [trial["failure"] for trial in trials if trial["failure"] and "out of memory" in trial["failure"]]
     assert "remove engine.options from it" in printed

@@ -1,9 +1,7 @@
 """Whole jobs on engines of several processes, with real launchers and GPUs that exist only by name."""
 
-import contextlib
 import os
 import signal
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -139,31 +137,21 @@ def test_an_engine_over_two_nodes_survives_a_killed_rank(start, expected, two_wa
 
 
 @pytest.mark.slurm
-def test_builtin_over_two_nodes_survives_a_killed_rank(tmp_path, quick_model, slurm):
-    prompts, sampling = random_prompts(40), SAMPLING | {"max_tokens": 20}
-    engine = {"model": quick_model, "backend": "builtin", "tensor_parallel": 2, "max_batch_size": 2}
+def test_builtin_over_two_nodes_survives_a_killed_rank(tmp_path, quick_model, slurm, gate):
+    prompts, sampling = random_prompts(16), SAMPLING | {"max_tokens": 20}
+    engine = {"model": quick_model, "backend": gate.before("builtin"), "tensor_parallel": 2, "max_batch_size": 2}
     job = write_job(tmp_path, prompts, engine=engine, sampling=sampling, output={"commit_seconds": 0.2})
     process = start_tokenmill("run", job, launcher=slurm.command(*TWO_NODES), GLOO_SOCKET_IFNAME="lo")
     try:
-        (rank,) = wait_until(lambda: time.sleep(0.5) or engine_processes(slurm, "n2"))
         wait_until(lambda: process.poll() is not None or any(tmp_path.glob("out/data/*.parquet")), timeout=180)
+        (rank,) = gate.engine_processes("n2")
         rank.kill()
     finally:
+        gate.open()
         finish(process, timeout=240)
     unsharded = generate(setup_for(quick_model, sampling, backend="builtin", device="cpu"), prompts)
     assert [line["output_ids"] for line in read_rows(tmp_path / "out")] == [line["output_ids"] for line in unsharded]
     assert read_stats(tmp_path / "out")["engine_failures"] == 1
-
-
-def engine_processes(cluster, node):
-    """Those of this test's own cluster, as its Slurm lists them."""
-    listing = cluster.run("env", f"SLURMD_NODENAME={node}", "scontrol", "listpids", check=False).stdout
-    found = []
-    for line in listing.splitlines()[1:]:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(int(line.split()[0]))
-            found += [process] if process.cmdline()[1:3] == ["-m", "tokenmill.engine_process.server"] else []
-    return found
 
 
 def test_a_sharded_checkpoint_runs_without_spawning_on_release_1_4(start, standin, tiny_model, open_mpi):

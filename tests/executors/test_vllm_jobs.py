@@ -50,10 +50,10 @@ def open_ports(processes):
     return [address for address in addresses if not ipaddress.ip_address(address.ip).is_loopback]
 
 
-def test_a_killed_engine_core_costs_a_restart_and_no_row(model, tmp_path, watched):
+def test_a_killed_engine_core_costs_a_restart_and_no_row(model, tmp_path, watched, gate):
     from vllm.utils import network_utils
 
-    engine = {"model": model, "backend": "vllm", "max_batch_size": 4, **vllm.SETTINGS}
+    engine = {"model": model, "backend": gate.before("vllm"), "max_batch_size": 4, **vllm.SETTINGS}
     sampling = {"temperature": 1, "n": 2, "max_tokens": 64, "ignore_eos": True}
     job = write_job(tmp_path, 100, engine=engine, sampling=sampling, output={"commit_seconds": 0.2}, replicas=1)
     out, command = OutputFolder(tmp_path / "out"), watched.start("run", job)
@@ -65,6 +65,7 @@ def test_a_killed_engine_core_costs_a_restart_and_no_row(model, tmp_path, watche
     # Older releases meet at torch's TCP store, which listens on all interfaces whatever address it is given.
     assert len(open_ports([ours, *theirs])) <= (not hasattr(network_utils, "get_file_store_init_method"))
     core.kill()
+    gate.open()
 
     printed = finish(command, timeout=PATIENCE)
     assert printed.count("Restarting") == 1 and "no progress" not in printed

@@ -70,14 +70,15 @@ def test_a_rollout_gives_the_records_of_an_undisturbed_run(tmp_path, watched, nu
     assert read_stats(troubled.parent / "out")["output_tokens"] == 100 * num_faults * 2 * (3 + 2 * 8)
 
 
-def test_sampled_tokens_of_a_real_model_are_those_of_an_undisturbed_run(tmp_path, watched, quick_model):
+def test_sampled_tokens_of_a_real_model_are_those_of_an_undisturbed_run(tmp_path, watched, quick_model, gate):
     settings = {
-        "engine": {"model": quick_model, "backend": "builtin", "device": "cpu", "max_batch_size": 4},
+        "engine": {"model": quick_model, "backend": gate.before("builtin"), "device": "cpu", "max_batch_size": 4},
         "sampling": {"n": 2, "temperature": 1.0, "top_p": 0.95, "max_tokens": 24, "seed": 5},
         "output": {"commit_seconds": 0.05},
     }
     troubled, quickly = write_job(tmp_path, 150, **settings), "--set=engine.max_batch_size=32"
-    tokenmill("run", troubled, quickly, f"--set=output.path={tmp_path / 'calm'}", timeout=300)
+    calm = ("--set=engine.backend=builtin", f"--set=output.path={tmp_path / 'calm'}")
+    tokenmill("run", troubled, quickly, *calm, timeout=300)
 
     command, out = watched.start("run", troubled), OutputFolder(troubled.parent / "out")
     wait_until(out.parts, timeout=300)
@@ -89,6 +90,7 @@ def test_sampled_tokens_of_a_real_model_are_those_of_an_undisturbed_run(tmp_path
             process.kill()
     finish(command, status=None)
     assert 0 < len(read_rows(out.path)) < 300
+    gate.open()
     finish(watched.start("run", troubled, quickly, "--set=replicas=2"), timeout=300)
 
     results = read_rows(out.path)

@@ -1,5 +1,6 @@
 """`tokenmill run` when engines, ranks and launchers die or freeze, and when it is told to stop."""
 
+import contextlib
 import os
 import signal
 import time
@@ -38,12 +39,18 @@ def out(tmp_path):
     return OutputFolder(tmp_path / "out")
 
 
-def start_slow_job(watched, out, *, num_rows=160, launcher=(), replicas=2, stall_seconds=300):
-    """Returns once every replica has committed something."""
-    sections = {"output": {"commit_seconds": 0.2}, "engine": {"stall_seconds": stall_seconds}, "replicas": replicas}
-    command = watched.start("run", write_job(out.path.parent, num_rows, echo=SLOW, **sections), launcher=launcher)
-    wait_until(lambda: len(out.parts()) >= replicas or command.poll() is not None)
-    return command
+@pytest.fixture
+def start_slow_job(watched, out, gate):
+    """Returns once every replica has committed something. The job cannot finish until the test opens the gate."""
+
+    def start(*, num_rows=160, launcher=(), replicas=2, stall_seconds=300):
+        engine = {"backend": gate.before(ECHO), "stall_seconds": stall_seconds}
+        sections = {"output": {"commit_seconds": 0.2}, "engine": engine, "replicas": replicas}
+        command = watched.start("run", write_job(out.path.parent, num_rows, echo=SLOW, **sections), launcher=launcher)
+        wait_until(lambda: len(out.parts()) >= replicas or command.poll() is not None)
+        return command
+
+    return start
 
 
 @pytest.mark.parametrize(
@@ -180,14 +187,14 @@ def test_ctrl_c_while_the_engine_loads(tmp_path, watched):
     assert "Traceback" not in finish(command, status=75, timeout=15)
 
 
-def test_a_signal_to_any_rank_stops_them_all(out, watched):
-    command = start_slow_job(watched, out, num_rows=2000, launcher=[*find_mpi().launch(), "-n", "2"])
+def test_a_signal_to_any_rank_stops_them_all(watched, start_slow_job):
+    command = start_slow_job(launcher=[*find_mpi().launch(), "-n", "2"])
     watched.first("rank 1").terminate()
     finish(command, status=75, timeout=15)
 
 
-def test_a_second_run_on_a_live_output_is_refused_and_harms_nothing(tmp_path, out, watched):
-    first = start_slow_job(watched, out, num_rows=5000, replicas=1)
+def test_a_second_run_on_a_live_output_is_refused_and_harms_nothing(tmp_path, out, watched, start_slow_job):
+    first = start_slow_job(replicas=1)
     assert "is in use" in watched.run("run", tmp_path / "job.yaml", "--overwrite", status=2)
     assert first.poll() is None and len(list(out.logs.iterdir())) == 1
     first.kill()  # of the supervisor: the fixture sees that everything else goes too
@@ -195,9 +202,10 @@ def test_a_second_run_on_a_live_output_is_refused_and_harms_nothing(tmp_path, ou
 
 
 @pytest.mark.parametrize("victim", ["rank 1", "launcher"])
-def test_the_supervisor_starts_the_ranks_again(out, watched, victim):
-    command = start_slow_job(watched, out)
+def test_the_supervisor_starts_the_ranks_again(out, watched, start_slow_job, gate, victim):
+    command = start_slow_job()
     watched.first(victim).kill()
+    gate.open()
     assert "Starting the ranks again" in finish(command)
     assert_echoed(out.path, 160)
 
@@ -206,48 +214,53 @@ def test_the_supervisor_gives_up_when_starts_make_no_progress(tmp_path, watched)
     command = watched.start("run", write_job(tmp_path, echo={"fault": "hang_at_load"}))
     while command.poll() is None:
         for rank in watched.processes().get("rank 0", []):
-            rank.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rank.kill()
         time.sleep(0.1)
     assert "committed nothing" in finish(command, status=1)
 
 
 @pytest.mark.parametrize("library", ["mpich", pytest.param("open_mpi", marks=pytest.mark.openmpi)])
-def test_a_frozen_rank_is_named_and_cannot_hold_the_job(out, watched, request, library):
+def test_a_frozen_rank_is_named_and_cannot_hold_the_job(out, watched, start_slow_job, gate, request, library):
     mpi = find_mpi() if library == "mpich" else request.getfixturevalue("open_mpi")
-    command = start_slow_job(watched, out, launcher=[*mpi.launch(), "-n", "2"], stall_seconds=1)
+    command = start_slow_job(launcher=[*mpi.launch(), "-n", "2"], stall_seconds=1)
     watched.first("rank 1").suspend()
+    gate.open()
     assert "rank 1 on" in (printed := finish(command)) and "is frozen" in printed
     assert_echoed(out.path, 160)
 
 
-def test_a_frozen_rank_that_wakes_commits_nothing_twice(out, watched):
-    command = start_slow_job(watched, out, num_rows=280, stall_seconds=1)
+def test_a_frozen_rank_that_wakes_commits_nothing_twice(out, watched, start_slow_job, gate):
+    command = start_slow_job(num_rows=280, stall_seconds=1)
     (rank := watched.first("rank 1")).suspend()
     next(line for line in command.stdout if "is frozen" in line)
     rank.resume()
+    gate.open()
     finish(command)
     assert_echoed(out.path, 280)
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_frozen_rank_0_is_named_and_replaced(out, watched, replicas):
-    command = start_slow_job(watched, out, num_rows=60 * replicas, replicas=replicas, stall_seconds=1)
+def test_a_frozen_rank_0_is_named_and_replaced(out, watched, start_slow_job, gate, replicas):
+    command = start_slow_job(num_rows=60 * replicas, replicas=replicas, stall_seconds=1)
     watched.first("rank 0").suspend()
+    gate.open()
     assert "rank 0 on" in (printed := finish(command)) and "is frozen" in printed
     assert_echoed(out.path, 60 * replicas)
 
 
 @pytest.mark.parametrize("num_ranks", [1, 2])
-def test_with_no_supervisor_a_frozen_rank_0_ends_the_job(out, watched, num_ranks):
+def test_with_no_supervisor_a_frozen_rank_0_ends_the_job(watched, start_slow_job, num_ranks):
     launcher = [*find_mpi().launch(), "-n", num_ranks]
-    command = start_slow_job(watched, out, num_rows=2000, launcher=launcher, replicas=num_ranks, stall_seconds=1)
+    command = start_slow_job(launcher=launcher, replicas=num_ranks, stall_seconds=1)
     watched.first("rank 0").suspend()
     assert "rank 0 on" in finish(command, status=None, timeout=60) and command.returncode
 
 
-def test_a_full_disk_is_a_clear_error_and_loses_nothing_committed(tmp_path, out, watched):
-    command = start_slow_job(watched, out, num_rows=100, replicas=1)
+def test_a_full_disk_is_a_clear_error_and_loses_nothing_committed(tmp_path, out, watched, start_slow_job, gate):
+    command = start_slow_job(num_rows=100, replicas=1)
     watched.first("rank 0").rlimit(psutil.RLIMIT_FSIZE, (2000, 2000))
+    gate.open()
     assert "the disk is full" in (printed := finish(command, status=1)) and "Traceback" not in printed
     assert 0 < len(read_rows(out.path)) < 100
     watched.run("run", tmp_path / "job.yaml")
@@ -255,14 +268,15 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing_committed(tmp_path, out,
 
 
 @pytest.mark.slow
-def test_a_job_that_is_suspended_whole_takes_nobody_for_frozen(out, watched):
-    command = start_slow_job(watched, out, stall_seconds=4)
+def test_a_job_that_is_suspended_whole_takes_nobody_for_frozen(out, watched, start_slow_job, gate):
+    command = start_slow_job(stall_seconds=4)
     processes = [process for of_a_role in watched.processes().values() for process in of_a_role]
     for process in processes:
         process.suspend()
     time.sleep(12)
     for process in processes:
         process.resume()
+    gate.open()
     printed = finish(command)
     assert "frozen" not in printed and "no progress" not in printed
     assert_echoed(out.path, 160)

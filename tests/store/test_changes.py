@@ -116,11 +116,12 @@ def test_a_file_that_is_replaced_during_a_run_stops_it(tmp_path, changed):
     assert read_rows(out.path) == fresh_rows(job, "input.window_mb=1")
 
 
-def test_a_file_that_changes_after_its_last_row_was_read_leaves_no_success(tmp_path):
-    job = make_job(tmp_path, echo={"step_seconds": 0.5, "folder": tmp_path}, max_error_rate=1)
+def test_a_file_that_changes_after_its_last_row_was_read_leaves_no_success(tmp_path, gate):
+    job = make_job(tmp_path, echo={"folder": tmp_path}, engine={"backend": gate.before(SENSITIVE)}, max_error_rate=1)
     run = start_tokenmill("run", job)
     wait_until(lambda: list(tmp_path.glob("trace-*")))
     (tmp_path / "in/m0.parquet").unlink()
+    gate.open()
     assert "m0.parquet was removed while the job ran" in finish(run, status=1)
     assert not (tmp_path / "out/_SUCCESS").exists() and read_status(OutputFolder(tmp_path / "out")).state == "failed"
 

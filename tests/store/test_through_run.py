@@ -30,9 +30,10 @@ from tokenmill.store.progress import read_progress
 MANUAL = Path(__file__).parents[2] / "docs/results.md"
 
 
-def test_stats_agree_with_the_parts_after_a_kill(tmp_path):
+def test_stats_agree_with_the_parts_after_a_kill(tmp_path, gate):
     echo = {"rows_per_step": 2, "step_seconds": 0.05}
-    job, out = write_job(tmp_path, 200, echo=echo, output={"commit_seconds": 0.1}), OutputFolder(tmp_path / "out")
+    job = write_job(tmp_path, 200, echo=echo, engine={"backend": gate.before(ECHO)}, output={"commit_seconds": 0.1})
+    out = OutputFolder(tmp_path / "out")
     run = start_tokenmill("run", job)
     processes = [psutil.Process(run.pid)]
     try:
@@ -52,6 +53,7 @@ def test_stats_agree_with_the_parts_after_a_kill(tmp_path):
     survived = len(read_rows(out.path))
     assert "sampling.seed was 0 and is now 1" in tokenmill("run", job, "--set", "sampling.seed=1", status=2)
 
+    gate.open()
     tokenmill("run", job, "--set", "replicas=2")
     assert_echoed(out.path, 200)
     stats, lines = read_stats(out.path), read_rows(out.path)
