@@ -10,6 +10,7 @@ import pytest
 
 from support.executors import read_traces
 from support.jobs import ECHO, random_prompts, tokenmill, write_job
+from support.models import with_config
 from support.slurm import open_mpi  # noqa: F401
 from tokenmill.errors import InvalidJob
 from tokenmill.inputs.dataset import open_dataset
@@ -121,10 +122,15 @@ def test_vllm_is_timed_without_our_tuning_but_with_our_sampling(tmp_path_factory
     caplog.set_level("INFO", "tokenmill")
     engine = vllm_for(speculation="ngram", scheduler_policy="guaranteed_no_evict", max_batch_size=7)
     assert (engine.backend, engine.scheduler_policy, engine.max_batch_size) == ("vllm", None, 7)
-    assert "without engine.speculation, engine.scheduler_policy" in caplog.text
+    assert "without engine.scheduler_policy, engine.speculation" in caplog.text
+    assert vllm_for(chunked_prefill=True, kv_tokens=512).chunked_prefill and "without engine.kv_tokens" in caplog.text
+    assert vllm_for(backend=ECHO, options={"rows_per_step": 1}).options == {}
     assert vllm_for(backend="vllm", options={"block_size": 32}).options == {"block_size": 32}
     with pytest.raises(InvalidJob, match=r"^--against vllm: sampling\.temperature"):
         vllm_for({"temperature": 3})
+    with pytest.raises(InvalidJob, match=r"^--against vllm: engine\.quantization"):
+        gptq = with_config(tiny_model, tmp_path_factory.mktemp("gptq"), quantization_config={"quant_method": "gptq"})
+        vllm_for(model=gptq, backend=ECHO, quantization="fp8")
 
 
 # Upstream's tools cannot be installed here. These accept their options and formats, and report 1 token/s per token.

@@ -11,7 +11,7 @@ from tokenmill.executors import vllm
 from tokenmill.executors.limits import checkpoint_limits
 from tokenmill.executors.protocol import Backend, Blueprint, Executor, Setup
 from tokenmill.executors.tensorrt_llm.installation import find_installation
-from tokenmill.executors.unsupported import refuse_other_backends_settings
+from tokenmill.executors.unsupported import other_backends_settings, refuse
 
 BACKENDS = {
     "builtin": "builtin",
@@ -91,7 +91,7 @@ def with_backend(setup: Setup, backend: str) -> Setup:
     if backend in BACKENDS:
         _check_model_kind(setup)
         _check_stops(setup)
-        refuse_other_backends_settings(setup)
+        refuse(setup, other_backends_settings(setup))
     return setup
 
 

@@ -32,7 +32,8 @@ def refuse(setup: Setup, reasons: Mapping[str, str]) -> None:
         raise InvalidJob("\n".join(faults))
 
 
-def refuse_other_backends_settings(setup: Setup) -> None:
+def other_backends_settings(setup: Setup) -> dict[str, str]:
+    """Reasons for `refuse`."""
     reasons = {
         f"{key}.{name}": f"it is for {' or '.join(backends)}"
         for key, section in (("engine", setup.engine), ("sampling", setup.sampling))
@@ -41,7 +42,7 @@ def refuse_other_backends_settings(setup: Setup) -> None:
     }
     if setup.engine.mode == "orchestrator" and setup.engine.backend != "tensorrt":
         reasons["engine.mode"] = "only TensorRT engine folders have an orchestrator"
-    refuse(setup, reasons)
+    return reasons
 
 
 def refuse_reserved_options(setup: Setup, reserved: Mapping[str, str | None]) -> None:

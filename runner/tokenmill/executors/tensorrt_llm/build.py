@@ -9,7 +9,7 @@ from tokenmill.executors.limits import is_fp8
 from tokenmill.executors.protocol import Setup
 from tokenmill.executors.tensorrt_llm.engine_api.settings import check_has_engines, sampling_faults
 from tokenmill.executors.tensorrt_llm.installation import ENVIRONMENT, import_upstream
-from tokenmill.executors.unsupported import refuse, refuse_other_backends_settings
+from tokenmill.executors.unsupported import other_backends_settings, refuse
 
 
 def build_engine(setup: Setup, folder: Path) -> None:
@@ -48,7 +48,7 @@ def _check(setup: Setup, folder: Path) -> None:
         raise InvalidJob(f"engine.model: {setup.model.folder} is TensorRT-LLM's own. Name a Hugging Face checkpoint")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InvalidJob(f"{folder} is there already: remove it, or name another folder")
-    refuse_other_backends_settings(setup)
+    refuse(setup, other_backends_settings(setup))
     reasons = sampling_faults(setup, is_speculative=False)
     for name in ("medusa_choices", "eagle", "lookahead"):
         reasons[f"engine.{name}"] = "build a speculative engine with trtllm-build"

@@ -32,7 +32,7 @@ def check_job(setup: Setup) -> None:
     if setup.num_nodes > 1:
         raise InvalidJob("a vllm engine must fit in one node: lower engine.tensor_parallel or pipeline_parallel")
     refuse_reserved_options(setup, RESERVED_OPTIONS)
-    refuse(setup, _engine_faults(setup) | {f"sampling.{name}": why for name, why in _sampling_faults(setup).items()})
+    refuse(setup, engine_faults(setup) | {f"sampling.{name}": why for name, why in _sampling_faults(setup).items()})
     if setup.sampling.is_constrained:
         from tokenmill.executors.grammars import check_constraint
 
@@ -40,7 +40,7 @@ def check_job(setup: Setup) -> None:
         require_tokenizers_eos(setup)
 
 
-def _engine_faults(setup: Setup) -> dict[str, str]:
+def engine_faults(setup: Setup) -> dict[str, str]:
     engine, reasons = setup.engine, {}
     if engine.expert_parallel != engine.tensor_parallel:
         reasons["engine.expert_parallel"] = f"it must be 1 or tensor_parallel, which is {engine.tensor_parallel}"

@@ -21,8 +21,11 @@ from tokenmill.cluster.placement import RankHost, place_replicas
 from tokenmill.engine_process.reaper import ReapedProcess, make_scratch
 from tokenmill.errors import InvalidJob, JobFailed
 from tokenmill.executors import vllm
-from tokenmill.executors.protocol import Blueprint
+from tokenmill.executors.protocol import Blueprint, Setup
+from tokenmill.executors.unsupported import other_backends_settings
+from tokenmill.executors.vllm.arguments import engine_faults
 from tokenmill.inputs.dataset import open_dataset
+from tokenmill.job.section import Effect
 from tokenmill.job.spec import Job
 from tokenmill.rows.prepare import Preparer
 from tokenmill.runtime.resolve import Resolved, resolve
@@ -38,10 +41,6 @@ TOOLS = ("transformers", "vllm", "trtllm-bench", "gptManagerBenchmark")
 # What a tool would leave undone, and so be timed on less work than we were.
 _BEYOND_ALL = ("json_schema", "regex", "choices", "logprobs", "top_logprobs", "prompt_logprobs")
 _FOR_TRANSFORMERS = ("top_k", "top_p", "min_p", "repetition_penalty")
-_NOT_FOR_VLLM = (
-    *("speculation", "medusa_heads", "medusa_choices"),
-    *("scheduler_policy", "chunked_prefill", "kv_fraction", "kv_tokens", "mode", "options"),
-)
 
 
 class OtherTool:
@@ -62,7 +61,7 @@ class OtherTool:
                 raise InvalidJob("--against transformers needs torch, and a checkpoint as engine.model")
             return
         if name == "vllm":
-            self._on_vllm = _resolve_on_vllm(workload.job, self._setup.engine.backend)
+            self._on_vllm = _resolve_on_vllm(workload.job, self._setup)
             return
         if name == "gptManagerBenchmark" and not model.is_tensorrt:
             raise InvalidJob("--against gptManagerBenchmark needs a TensorRT engine folder as engine.model")
@@ -172,11 +171,11 @@ class OtherTool:
         return place.num_gpus, printed
 
 
-def _resolve_on_vllm(job: Job, our_backend: str) -> Resolved:
+def _resolve_on_vllm(job: Job, ours: Setup) -> Resolved:
     """A job that is tuned for another backend is compared with vLLM's defaults for what vLLM does not take."""
     if not vllm.is_installed():
         raise InvalidJob("--against vllm: it is not installed here")
-    unset = [f"engine.{name}" for name in _NOT_FOR_VLLM if our_backend != "vllm" and job.engine.uses(name)]
+    unset = [f"engine.{name}" for name in _tuning_that_vllm_refuses(ours) if job.engine.uses(name)]
     try:
         resolved = resolve(change(job, {"engine.backend": "vllm", **dict.fromkeys(unset)}))
     except InvalidJob as error:
@@ -184,6 +183,16 @@ def _resolve_on_vllm(job: Job, our_backend: str) -> Resolved:
     if unset:
         log.info("vLLM will run without %s", ", ".join(unset))
     return resolved
+
+
+def _tuning_that_vllm_refuses(ours: Setup) -> list[str]:
+    """A setting that bears on the results, such as an adapter, is not among them: vLLM would do other work."""
+    engine = ours.engine
+    setup = ours.model_copy(update={"engine": engine.model_copy(update={"backend": "vllm"})})
+    refused = other_backends_settings(setup) | engine_faults(setup)
+    tuning = [name for name in type(engine).model_fields if engine.effect_of(name) in (Effect.NONE, Effect.CACHE)]
+    another_librarys = ["options"] if engine.backend != "vllm" else []
+    return [name for name in tuning if f"engine.{name}" in refused] + another_librarys
 
 
 def _one_per_answer(requests: Requests) -> list[tuple[list[int], int]]:
