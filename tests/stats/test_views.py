@@ -77,14 +77,17 @@ def test_text_from_the_data_stays_text(tmp_path):
     assert "2 of 3, 1 error" in summary and str(attempt.out.data) in summary
 
 
-def test_token_ids_are_shown_as_text_without_what_the_prompts_share(tmp_path):
+@pytest.mark.parametrize("pad_id", [None, -1, ord("!")])
+def test_token_ids_are_shown_as_text_without_padding_or_what_the_prompts_share(tmp_path, pad_id):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     prompts = [list(f"Be brief.\n{question}\nassistant\n".encode()) for question in ("Why?", "Who?")]
+    if pad_id:
+        prompts = [[pad_id, *prompts[0]], [*prompts[1], pad_id]]
     table = store.results([0, 1]).set_column(8, "question", [prompts])
     table = table.set_column(2, "output_ids", pa.array([list(b"So."), list(b"Me.")], table["output_ids"].type))
-    with store.attempt_on(tmp_path / "out", 2, tokenizer_folder=tmp_path) as attempt:
+    with store.attempt_on(tmp_path / "out", 2, pad_id=pad_id, tokenizer_folder=tmp_path) as attempt:
         store.commit(store.writer_for(attempt, schema=table.schema), table)
         summary = summarize(attempt.out, finish_attempt(attempt))
     assert summary.startswith("Row 0: Why?\n  -> So.\n\nRow 1: Who?\n  -> Me.\n")

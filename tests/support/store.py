@@ -62,9 +62,10 @@ def fingerprint_of(job, settings):
 
 
 @contextmanager
-def attempt_on(out, num_rows, *, n=1, num_ranks=2, fingerprint=FINGERPRINT, max_tokens=4, **options):
+def attempt_on(out, num_rows, *, n=1, num_ranks=2, fingerprint=FINGERPRINT, max_tokens=4, pad_id=None, **options):
     job = make_job(out, n)
     job = job.model_copy(update={"sampling": job.sampling.model_copy(update={"max_tokens": max_tokens})})
+    job = job.model_copy(update={"input": job.input.model_copy(update={"pad_id": pad_id})})
     with begin_attempt(job, fingerprint_of(job, fingerprint), num_rows, num_ranks, **options) as attempt:
         yield attempt
 

@@ -47,7 +47,8 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
             candidates = pc.indices_nonzero(is_shown)
             lines += python_rows(table.take(candidates.take(pc.sort_indices(table["row"].take(candidates))[:count])))
     lines, folder = sorted(lines, key=lambda line: line["row"])[:count], manifest.tokenizer_folder
-    prompts = _without_shared_lines([_as_text(line.get("prompt", ""), folder) for line in lines])
+    pad_id = manifest.job["input"].get("pad_id")
+    prompts = _without_shared_lines([_as_text(_unpadded(line.get("prompt", ""), pad_id), folder) for line in lines])
     examples = []
     for line, prompt in zip(lines, prompts, strict=True):
         score = f"(log-probability {line['score']:.2f}) " if "score" in line else ""
@@ -59,6 +60,11 @@ def pick_examples(out: OutputFolder, manifest: Manifest, count: int) -> list[Exa
 def _first_lines(part: Part, manifest: Manifest) -> pa.Table:
     columns = _shown_columns(part.schema, manifest)
     return next(part.tables(list(columns))).select(list(columns)).rename_columns(list(columns.values()))
+
+
+def _unpadded(prompt: Any, pad_id: int | None) -> Any:
+    kept = [index for index, token in enumerate(prompt) if token != pad_id] if isinstance(prompt, list) else []
+    return prompt[kept[0] : kept[-1] + 1] if kept else prompt
 
 
 def _without_shared_lines(prompts: list[str]) -> list[str]:
