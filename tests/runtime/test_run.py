@@ -58,6 +58,7 @@ def test_under_mpiexec_the_exit_status_is_tokenmills(tmp_path, watched, mpiexec)
     printed = watched.run("run", job, launcher=mpiexec, status=3)
     assert printed.count("1 of 50 rows failed") == 1 and "2 replicas" in printed
     assert_echoed(tmp_path / "out", 50, errors=[49])
+    assert watched.run("run", job, "--quiet", "--set=max_error_rate=1", launcher=mpiexec) == ""
 
 
 def test_under_mpiexec_a_mistake_is_reported_once(tmp_path, mpiexec):

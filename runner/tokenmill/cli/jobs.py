@@ -37,7 +37,7 @@ def run(
         outcome = run_to_the_end(load_job(job_file, overrides or ()), options)
     except KeyboardInterrupt:
         raise StoppedEarly("stopped before the job began") from None
-    if outcome.summary and not quiet:
+    if outcome.summary:
         print(outcome.summary, flush=True)
     outcome.unwrap()
 

@@ -170,7 +170,8 @@ class Coordinator:
         if attempt.files.change:
             return Outcome.of(attempt.files.change, stats=stats)
         if stats["complete"]:
-            return Outcome.of(self._judge_errors(stats), stats=stats, summary=summarize(attempt.out, stats))
+            summary = "" if self._options.quiet else summarize(attempt.out, stats)
+            return Outcome.of(self._judge_errors(stats), stats=stats, summary=summary)
         failure = failure or JobFailed(f"parts went missing from {attempt.out.data} as the job ended")
         outcome = Outcome.of(failure, stats=stats, is_final=not isinstance(failure, RanksLost))
         if isinstance(failure, StoppedEarly) and not outcome.is_outage:
