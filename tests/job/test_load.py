@@ -144,6 +144,7 @@ def test_a_mistake_is_named(load, text, message):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
+        ("engine.modle=a/b", r"Did you mean model\?"),
         ("engine.dtype=bfloat", r"--set: engine.dtype: .*Did you mean bfloat16\?"),
         ("engine.model=null", "engine.model: is required"),
         ("sampling", "expected KEY=VALUE"),

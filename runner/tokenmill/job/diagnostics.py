@@ -36,7 +36,9 @@ _OTHER_NAMES = {
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to end a message with, or nothing."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.lower()[:100], by_lower_case, n=1)
+    word = word.lower()[:100]
+    anagrams = [choice for choice in by_lower_case if sorted(choice) == sorted(word)]  # or modle would be mode
+    nearest = difflib.get_close_matches(word, anagrams, n=1) or difflib.get_close_matches(word, by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
