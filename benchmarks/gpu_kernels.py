@@ -14,7 +14,7 @@ from tokenmill.executors.builtin import kernels
 from tokenmill.executors.builtin.description import Activation, Routing
 from tokenmill.executors.builtin.kernels import mxfp4
 from tokenmill.executors.builtin.kernels.operands import FP8, PER_TOKEN, PLAIN, Batch, Form, KvCache, Scoring, to_fp8
-from tokenmill.executors.builtin.models.linear import Linear, make_linear, make_matrices
+from tokenmill.executors.builtin.models.linear import make_linear, make_matrices
 from tokenmill.executors.builtin.models.weights import Weight
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS, Table
 from tokenmill.executors.builtin.scheduling.tiles import TileSizes, cut_runs, make_tiles
@@ -58,8 +58,11 @@ def attention(kind, count, length, kv_heads, group, dim, fp8=False, latent=False
 def gated_product(num_tokens, width, inner, is_fused):
     linear = make_linear(Weight(random(2 * inner, width) / 64).rounded((0, 0)), torch.bfloat16, PER_TOKEN)
     inputs = kernels.quantize(random(num_tokens, width), PER_TOKEN)
-    gated = linear.gated if is_fused else partial(Linear.gated, linear)
-    return partial(gated, inputs, SILU, PER_TOKEN), 4 * num_tokens * width * inner
+
+    def apart():
+        return kernels.gate(*linear(inputs), SILU, PER_TOKEN)
+
+    return partial(linear.gated, inputs, SILU, PER_TOKEN) if is_fused else apart, 4 * num_tokens * width * inner
 
 
 def experts(kind, num_tokens, count, top_k, width, inner):

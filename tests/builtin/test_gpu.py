@@ -18,6 +18,13 @@ def model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("model"), num_attention_heads=8, head_dim=64, hidden_size=128)
 
 
+@pytest.fixture(scope="module", params=[64, 128], ids="heads of {}".format)
+def rounded_model(request, tmp_path_factory):
+    """Hopper has kernels of its own for heads of 128 dims, though not in float32."""
+    shape = {"num_attention_heads": 8, "head_dim": request.param, "hidden_size": 128}
+    return save_tiny_model(tmp_path_factory.mktemp("model"), **shape)
+
+
 def error_against_float32(model, lines):
     """The root mean square error of the chosen tokens' log-probabilities."""
     errors = []
@@ -37,26 +44,26 @@ def test_float32_is_exact_through_graphs_sharing_and_preemption(model):
     assert_greedy_matches(model, prompts[60::3], answers(lines)[60::3], max_new_tokens=60)
 
 
-def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(model):
+def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(rounded_model):
     import torch
     import transformers
 
-    lines, counters = complete(model, PROMPTS, SCORED, device="cuda", dtype="bfloat16", kv_tokens=16384)
+    lines, counters = complete(rounded_model, PROMPTS, SCORED, device="cuda", dtype="bfloat16", kv_tokens=16384)
     assert min(counters["graph_steps"], counters["shared_prefix_tiles"]) > 0
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).cuda()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(rounded_model, dtype=torch.bfloat16).cuda()
     theirs = []
     for prompt, output in zip(PROMPTS, answers(lines), strict=True):
         logits = reference(torch.tensor([prompt + output]).cuda()).logits[0, len(prompt) - 1 : -1].detach().cpu()
         logprobs = logits.float().log_softmax(1)[range(len(output)), output]
         theirs.append({"output_ids": output, "logprobs": logprobs.tolist()})
-    assert error_against_float32(model, lines) < 1.5 * error_against_float32(model, theirs)
+    assert error_against_float32(rounded_model, lines) < 1.5 * error_against_float32(rounded_model, theirs)
 
 
-def test_fp8_is_as_close_to_float32_as_its_torch_counterpart(model):
+def test_fp8_is_as_close_to_float32_as_its_torch_counterpart(rounded_model):
     fp8 = {"quantization": "fp8", "kv_dtype": "fp8", "kv_tokens": 16384}
-    lines, _ = complete(model, PROMPTS, SCORED, device="cuda", **fp8)
-    counterpart, _ = complete(model, PROMPTS, SCORED, **fp8)
-    assert error_against_float32(model, lines) < 1.25 * error_against_float32(model, counterpart)
+    lines, _ = complete(rounded_model, PROMPTS, SCORED, device="cuda", **fp8)
+    counterpart, _ = complete(rounded_model, PROMPTS, SCORED, **fp8)
+    assert error_against_float32(rounded_model, lines) < 1.25 * error_against_float32(rounded_model, counterpart)
 
 
 def test_every_option_gives_the_tokens_that_the_cpu_gives(model):

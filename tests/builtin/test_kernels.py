@@ -243,24 +243,55 @@ def test_attend_over_more_prompts_than_the_gpu_takes_at_once(group, dim, stored,
 
 
 def test_prompts_get_multiprocessors_by_their_share_of_the_work(device):
-    from tokenmill.executors.builtin.kernels.fused.hopper.share import prefill_share
+    from tokenmill.executors.builtin.kernels.fused.hopper.share import Decoding, prefill_share
 
-    def share(num_decoding, num_tiles, window=0):
+    def share(num_decoding, num_tiles, window=0, most=1.0):
         prefill = [[0, 32, 0, 0, 2000]] * num_tiles + [[0] * 5] * 3
         batch = make_batch(device, [], [], [], decode=[[0, 1, 0, 0, 5000]] * num_decoding, prefill=prefill)
-        return prefill_share(batch, window, 1, 1, 132).tolist()
+        return prefill_share(batch, window, Decoding(0.4, most), 1, 132).tolist()
 
     assert share(0, 1100) == [1100, 132]
     assert share(200, 0) == [0, 1]
     assert 1 < share(2000, 64)[1] < share(200, 64)[1] < share(200, 64, window=512)[1] < 132
+    assert share(2000, 64, most=0.25) == [64, 99]
+
+
+def decoding_batch(cache, group, lengths, table):
+    slots, sizes = np.arange(len(lengths)), TileSizes(*fused("tile_tokens", cache.values, group))
+    tiles = np.vstack([make_tiles(slots, 1, slots, 0, np.array(lengths)), np.zeros((3, 5))])
+    return make_batch(cache.keys.device, np.array(lengths) - 1, slots, table, decode=tiles, sizes=sizes)
 
 
 @pytest.mark.gpu
-def test_attend_in_fp8_is_as_exact_after_128_000_tokens():
+@pytest.mark.parametrize(("num_kv_heads", "group"), [(3, 1), (1, 7), (4, 8)])
+def test_attend_for_more_sequences_than_the_gpu_takes_at_once(num_kv_heads, group):
+    """All that a sequence does not see is NaN, and so is all beside its queries."""
+    torch.manual_seed(0)
+    random, cache = (
+        np.random.default_rng(0),
+        random_cache(600 * 40, num_kv_heads, (128, 128), FP8, torch.device("cuda")),
+    )
+    lengths = np.append([1, 16, 17, 127, 128, 129, 640], random.integers(1, 640, 593))
+    table = random.permutation(len(cache.keys)).reshape(len(lengths), -1)
+    heads = torch.full((len(lengths), num_kv_heads * group + 2, 128), torch.nan, device="cuda", dtype=torch.bfloat16)
+    operands = (heads[:, :-2].normal_(), decoding_batch(cache, group, lengths, table), cache, Scoring(128**-0.5))
+    expected = kernels.attend(*map(on_cpu, operands))
+    slots, positions = np.nonzero(np.arange(640) >= lengths[:, None])
+    for part in (cache.keys, cache.values):
+        part.view(torch.int8)[table[slots, positions // PAGE_TOKENS], :, positions % PAGE_TOKENS] = -1
+    assert_close(kernels.attend(*operands), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["prefill", "decode"])
+def test_attend_in_fp8_is_as_exact_after_128_000_tokens(kind):
     torch.manual_seed(0)
     cache = random_cache(8192, 1, (128, 128), FP8, torch.device("cuda"))
-    batch = prompts_batch(cache, 4, [128_000], [64], np.random.default_rng(0).permutation(8192)[None])
-    queries = 3 * torch.randn(64, 4, 128, device="cuda", dtype=torch.bfloat16)
+    table = np.random.default_rng(0).permutation(8192)[None]
+    batch = prompts_batch(cache, 4, [128_000], [64], table)
+    if kind == "decode":
+        batch = decoding_batch(cache, 4, [128_000, 128_063], table.repeat(2, 0))
+    queries = 3 * torch.randn(len(batch.slots), 4, 128, device="cuda", dtype=torch.bfloat16)
     expected = kernels.attend(on_cpu(queries).float(), on_cpu(batch), on_cpu(cache), Scoring(128**-0.5))
     assert_close(kernels.attend(queries, batch, cache, Scoring(128**-0.5)).float(), expected, torch.bfloat16)
 
@@ -386,7 +417,7 @@ def test_fp8_products(block, width, form):
 )
 def test_gated_products_of_many_tokens(block, form, activation):
     """Neither the tokens, the outputs nor the inputs are a whole number of tiles."""
-    weight = Weight((torch.randn(2 * 4040, 272) * 4 ** torch.rand(2 * 4040, 1) / 32).bfloat16())
+    weight = Weight((torch.randn(2 * 4048, 272) * 4 ** torch.rand(2 * 4048, 1) / 32).bfloat16())
     weight = weight.rounded(block) if block else weight
     on_gpu = make_linear(
         Weight(weight.values.cuda(), block and weight.scales.cuda(), weight.block), torch.bfloat16, form
@@ -395,6 +426,22 @@ def test_gated_products_of_many_tokens(block, form, activation):
     exact = on_cpu(inputs if block else Scaled(inputs.values.float()))
     expected = make_linear(weight, torch.float32, form).gated(exact, activation, PLAIN).values
     assert_close(on_gpu.gated(inputs, activation, PLAIN).values, expected.bfloat16())
+
+
+@pytest.mark.gpu
+def test_gated_products_in_fp8_lose_no_more_than_one_scale_for_each_token_does():
+    """Tokens and tiles lie far apart in size, and the second call follows a first of another size."""
+    spreads = 30 ** torch.rand(2 * 4048 // 16, 1).repeat_interleave(16, 0).sort(0).values
+    weight = Weight((torch.randn(2 * 4048, 272) * spreads / 256).bfloat16()).rounded((1, 0))
+    on_gpu = make_linear(Weight(weight.values.cuda(), weight.scales.cuda()), torch.bfloat16, PER_TOKEN)
+    for size in (1e-3, 1, 1):
+        inputs = (size * torch.randn(4300, 272) * 100 ** torch.rand(4300, 1)).bfloat16().cuda()
+        inputs = kernels.quantize(inputs, PER_TOKEN)
+        exact = on_gpu.gated(inputs, ACTIVATIONS[0], PLAIN).values.float()
+        rounded = on_gpu.gated(inputs, ACTIVATIONS[0], PER_TOKEN), kernels.quantize(exact, PER_TOKEN)
+        errors, usual = ((each.values.float() * each.scales * PER_TOKEN.scale - exact).norm(dim=1) for each in rounded)
+        assert (errors < 0.04 * exact.norm(dim=1)).all()
+        assert (errors / usual).mean() < 1.1
 
 
 def test_linear_attention(device, dtype):

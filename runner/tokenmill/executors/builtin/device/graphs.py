@@ -13,7 +13,7 @@ from tokenmill.executors.builtin.scheduling.pages import Ints
 from tokenmill.executors.builtin.scheduling.step import Step
 
 MAX_GRAPHS = 96
-_INPUT_BYTES_PER_TOKEN = 128  # up to six int32, and at most five tiles
+_INPUT_BYTES_PER_TOKEN = 128  # up to seven int32, and at most five tiles
 _ALIGNMENT_BYTES = 256  # between the arrays, at most
 
 
@@ -31,7 +31,7 @@ class Graphs:
         self._graphs: OrderedDict[Shape, torch.cuda.CUDAGraph] = OrderedDict()  # least recently used first
 
     def run(self, step: Step) -> Tensor:
-        """Every token's hidden state, valid until the next call."""
+        """The step's lines, valid until the next call."""
         shape = self._shapes.choose(step, self._graphs)
         inputs = Staged(_pad_step(step, shape, self._scratch_slot), self._inputs.device)
         inputs.send(self._inputs)
@@ -42,13 +42,13 @@ class Graphs:
         self._graphs.move_to_end(shape)
         self._graphs[shape].replay()
         self.num_replays += 1
-        return self._hidden
+        return self._hidden[: len(step.kept)]
 
     def _capture(self, inputs: list[Tensor], shape: Shape) -> torch.cuda.CUDAGraph:
         # Not `torch.cuda.graph`, which would first wait for the step in flight.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._memory, capture_error_mode="thread_local")
-        self._hidden[: shape.tokens].copy_(self._forward(inputs, shape.has_drafts))
+        self._hidden[: shape.kept].copy_(self._forward(inputs, shape.has_drafts))
         graph.capture_end()
         return graph
 
@@ -57,7 +57,7 @@ def _pad_step(step: Step, shape: Shape, scratch_slot: int) -> list[Ints]:
     """Padding is tiles with no tokens, and token 0 at position 0 of the scratch slot."""
     *by_token, slots = (_pad(array, shape.tokens) for array in step.by_token)
     slots[len(step.slots) :] = scratch_slot
-    return [*by_token, slots, *map(_pad, step.tiles, shape.tile_counts)]
+    return [*by_token, slots, *map(_pad, step.tiles, shape.tile_counts), _pad(step.kept, shape.kept)]
 
 
 def _pad(array: Ints, length: int) -> Ints:

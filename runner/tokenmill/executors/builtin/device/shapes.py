@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     chunks: int
     has_drafts: bool
     has_branches: bool
+    kept: int
 
     @property
     def tile_counts(self) -> list[int]:
@@ -51,13 +52,15 @@ class Shapes:
     def choose(self, step: Step, captured: Collection[Shape]) -> Shape:
         tokens = min(_round_tokens(len(step.input_ids), step.has_drafts), self.max_tokens)
         shared, decode, prefill, runs, chunks = (_round_tiles(len(kind)) for kind in step.tiles)
-        shape = Shape(tokens, shared, decode, prefill, runs, chunks, step.has_drafts, bool(step.branches))
-        if shape in captured or self._capture_tokens <= 0:
+        shape = Shape(tokens, shared, decode, prefill, runs, chunks, step.has_drafts, bool(step.branches), tokens)
+        if self._capture_tokens <= 0:
+            return shape._replace(kept=min(tokens, _round_up(len(step.kept), 2 * PRODUCT_TILE_TOKENS)))
+        if shape in captured:
             return shape
         if not (larger := [other for other in captured if other.can_stand_for(shape)]):
             # Capture a roomy one, which later steps can borrow.
             tokens = min(1 << (tokens - 1).bit_length(), self.max_tokens)
-            return shape._replace(tokens=tokens, shared_tiles=max(shape.shared_tiles, shape.decode_tiles // 4))
+            return shape._replace(tokens=tokens, kept=tokens, shared_tiles=max(shared, decode // 4))
         waste, borrowed = min((_waste(other, shape), other) for other in larger)
         self._wasted_tokens[shape] += waste
         # A shape that has come is likely to come a few more times.
@@ -76,6 +79,10 @@ def _round_tokens(count: int, has_drafts: bool) -> int:
         granule = 32 if count <= 32 else PRODUCT_TILE_TOKENS * (1 if count <= 4 * PRODUCT_TILE_TOKENS else 2)
     else:
         granule = 8 if count <= 64 else 32 if count <= 2 * PRODUCT_TILE_TOKENS else PRODUCT_TILE_TOKENS
+    return _round_up(count, granule)
+
+
+def _round_up(count: int, granule: int) -> int:
     return -(-count // granule) * granule
 
 

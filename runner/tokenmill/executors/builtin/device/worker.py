@@ -53,20 +53,15 @@ class Worker:
 
     def forward(self, step: Step) -> None:
         """Compute the step's lines, for `draw` and `score`."""
-        cells, pages, kept = upload([step.table_cells, step.table_pages, step.kept], self.device)
+        cells, pages = upload([step.table_cells, step.table_pages], self.device)
         if len(step.table_cells):
             self._page_table.view(-1)[cells] = pages
-        has_mtp = isinstance(self.heads, MtpHead)  # which needs every token's hidden state
-        if self.graphs is not None and len(step.input_ids) <= self.graphs.max_tokens:
-            hidden = self.graphs.run(step)
-        elif has_mtp:
-            hidden = self._run_model(upload(step.by_token + step.tiles, self.device), step.has_drafts)
+        if isinstance(self.heads, MtpHead):  # which needs every token's hidden state
+            hidden = self._compute_lines(replace(step, kept=np.arange(len(step.input_ids), dtype=np.int32)))
+            (kept,) = upload([step.kept], self.device)
+            self._lines, self._for_mtp = hidden[kept], (step, hidden, kept)
         else:
-            self._lines = self._run_model(upload(step.by_token + step.tiles, self.device), step.has_drafts, kept)
-            return
-        self._lines = hidden[kept]
-        if has_mtp:
-            self._for_mtp = step, hidden[: len(step.input_ids)], kept
+            self._lines = self._compute_lines(step)
 
     def draw(self, draws: SampleInputs) -> Download:
         slots, drawn = self.sampler.draw(self._lines, draws, self._page_table, self._cache.tokens)
@@ -120,8 +115,13 @@ class Worker:
         self.allocate(1, 0)
         del self.model, self.heads, self.sampler
 
-    def _run_model(self, inputs: list[Tensor], has_drafts: bool, kept: Tensor | None = None) -> Tensor:
-        ids, *others = inputs
+    def _compute_lines(self, step: Step) -> Tensor:
+        if self.graphs is not None and len(step.input_ids) <= self.graphs.max_tokens:
+            return self.graphs.run(step)
+        return self._run_model(upload([*step.by_token, *step.tiles, step.kept], self.device), step.has_drafts)
+
+    def _run_model(self, inputs: list[Tensor], has_drafts: bool) -> Tensor:
+        ids, *others, kept = inputs
         batch = self._batch(
             [torch.where(ids < 0, self._last_tokens[(-1 - ids).clamp(min=0)], ids), *others], has_drafts
         )

@@ -95,7 +95,7 @@ class Decoder:
         ]
         self.cache_needs = [layer.mixer.need for layer in self._layers]
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor | None) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor) -> Tensor:
         embedded, caches = Scaled(self.embed(batch.input_ids)), caches[: len(self._layers)]  # an MTP head's may follow
         return self.run_layers(self._layers, embedded, self._embedding_join, self._norm, batch, caches, kept)
 
@@ -110,14 +110,14 @@ class Decoder:
         norm: Tensor,
         batch: Batch,
         caches: Sequence[KvCache | DeltaCache],
-        kept: Tensor | None,
+        kept: Tensor,
     ) -> Tensor:
         """From the first update of an empty residual to its final norm."""
         eps, residual = self._model.eps, torch.zeros_like(update.values)
         for layer, cache in zip(layers, caches, strict=True):
             x = kernels.add_norm(residual, update, join, layer.mixer_norm, eps, layer.mixer.form)
             x = layer.mixer.mix(x, batch, cache)
-            if layer is layers[-1] and kept is not None:  # the other tokens have left all they had to in the cache
+            if layer is layers[-1]:  # the other tokens have left all they had to in the cache
                 x, residual = x.take(kept), residual[kept]
             update = self._sum(layer.mixer.out(x))
             x = kernels.add_norm(

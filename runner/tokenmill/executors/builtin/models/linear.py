@@ -1,6 +1,7 @@
 """Matrix products, in the fastest form for each device and precision. Each states the form of its input."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,9 @@ from tokenmill.executors.builtin.description import Activation
 from tokenmill.executors.builtin.kernels.operands import FP8, PLAIN, Form, Matrices, Scaled
 from tokenmill.executors.builtin.models.weights import Weight
 
+if TYPE_CHECKING:
+    from tokenmill.executors.builtin.kernels.fused.hopper.gated_product import GatedProduct
+
 # Private, and much faster for few tokens, as oneDNN otherwise rearranges the weights in every product.
 _CAN_PREPACK = all(hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise"))
 _HAS_BLOCK_PRODUCT = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
@@ -19,8 +23,7 @@ _BLOCK = 128
 
 class Linear(ABC):
     form = PLAIN
-    _for_gated_product: tuple[Tensor, Tensor | None, torch.dtype] | None = None
-    """The weight, its scales and the outputs' type, where that kernel could take them."""
+    _gated_product: "GatedProduct | None" = None
 
     def __call__(self, inputs: Scaled) -> Scaled:
         """An input that is not yet in `form` takes one more pass."""
@@ -28,16 +31,8 @@ class Linear(ABC):
 
     def gated(self, inputs: Scaled, activation: Activation, form: Form) -> Scaled:
         """The first half of the outputs gates the second."""
-        if self._for_gated_product:
-            from tokenmill.executors.builtin.kernels.fused.hopper.gated_product import (
-                gated_product,
-                suits_gated_product,
-            )
-
-            if suits_gated_product(inputs.values, self._for_gated_product[0]):
-                return kernels.quantize(
-                    gated_product(inputs.values, inputs.scales, *self._for_gated_product, activation), form
-                )
+        if self._gated_product and self._gated_product.suits(inputs.values):
+            return self._gated_product(inputs, activation, form)
         return kernels.gate(*self(inputs), activation, form)
 
     @abstractmethod
@@ -61,6 +56,12 @@ def make_linear(weight: Weight, dtype: torch.dtype, form: Form = PLAIN) -> Linea
         if capability == (9, 0) and _HAS_BLOCK_PRODUCT and not has_bias and _is_in_square_blocks(weight):
             return TorchBlockFp8Linear(weight, dtype, form)
     return TritonFp8Linear(weight, dtype, form)
+
+
+def _make_gated_product(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> "GatedProduct":
+    from tokenmill.executors.builtin.kernels.fused.hopper.gated_product import GatedProduct  # Triton is slow to import
+
+    return GatedProduct(weight, scales, dtype)
 
 
 def _is_in_square_blocks(weight: Weight) -> bool:
@@ -90,7 +91,7 @@ class FloatLinear(Linear):
         if self._is_packed:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 64)
         if weight.is_cuda and bias is None and dtype.itemsize == 2:
-            self._for_gated_product = self._weight, None, dtype
+            self._gated_product = _make_gated_product(self._weight, None, dtype)
 
     def _multiply(self, inputs: Scaled) -> Scaled:
         if self._is_packed:
@@ -108,7 +109,7 @@ class TorchFp8Linear(Linear):
         self._scales = (scales * form.scale).flatten().view(scales.shape)
         self._one = self._scales.new_ones(())
         if self._bias is None:
-            self._for_gated_product = self._weight.T, self._scales, dtype
+            self._gated_product = _make_gated_product(self._weight.T, self._scales, dtype)
 
     def _multiply(self, inputs: Scaled) -> Scaled:
         own, passed_on = self._one, inputs.scales

@@ -21,8 +21,8 @@ class Network(Protocol):
     expert_usage: Tensor | None
     """Summed over layers and steps: the experts that got a token, and those that could have."""
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor | None) -> Tensor:
-        """Add the batch to the caches, and return the final hidden states of the `kept` tokens, or of all."""
+    def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor) -> Tensor:
+        """Add the batch to the caches, and return the final hidden states of the `kept` tokens."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """A new, contiguous [line, vocabulary] tensor."""

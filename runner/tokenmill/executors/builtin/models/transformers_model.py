@@ -40,7 +40,7 @@ class TransformersModel:
         # What is left of the network is its head, with whatever scaling or capping it does to logits.
         setattr(network, body_name, _Bypass())
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor | None) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[KvCache | DeltaCache], kept: Tensor) -> Tensor:
         remaining = (cache for cache in caches if isinstance(cache, KvCache))
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
@@ -50,7 +50,7 @@ class TransformersModel:
             return kernels.attend(queries, batch, cache, scoring)
 
         hidden = self._run_body(batch.input_ids, batch.positions, attend)
-        return hidden if kept is None else hidden[kept]
+        return hidden[kept]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(inputs_embeds=hidden[None]).logits[0]

@@ -1,6 +1,6 @@
 """Paged attention: one kernel, launched in a different shape for each kind of tile.
 
-On Hopper GPUs, prompts have a faster kernel, which runs beside this one.
+On Hopper GPUs, prompts and the commonest kind of decoding have faster kernels.
 """
 
 # Triton gives a kernel's annotations a meaning of its own.
@@ -16,6 +16,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from tokenmill.executors.builtin.kernels.fused import softmax
+from tokenmill.executors.builtin.kernels.fused.hopper.share import GENERAL_DECODING, HOPPER_DECODING
 from tokenmill.executors.builtin.kernels.fused.layer import (
     ceil_power_of_2,
     has_large_shared_memory,
@@ -113,21 +114,38 @@ def attend(
     sizes, is_sparse = batch.tile_sizes, len(batch.decode_tiles) * num_kv_heads <= _SPARSE_PROGRAMS
     if not scoring.window:
         run(batch.shared_tiles, sizes.shared, launches.shared, "shared")
-    is_for_hopper = latent_queries is None and _suits_hopper_kernel(queries)
-    if is_for_hopper and len(batch.prefill_tiles):
-        from tokenmill.executors.builtin.kernels.fused.hopper.prefill import attend_prefill
-
-        attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor)
-    else:
-        run(batch.prefill_tiles, sizes.prefill, launches.prefill, "prefill")
     decode = launches.sparse_decode if is_sparse else launches.decode
-    run(batch.decode_tiles, sizes.decode, decode, "decode", starts_early=is_for_hopper)
+    if latent_queries is not None or not _suits_hopper_prefill(queries):
+        run(batch.prefill_tiles, sizes.prefill, launches.prefill, "prefill")
+        run(batch.decode_tiles, sizes.decode, decode, "decode")
+        return attended
+
+    from tokenmill.executors.builtin.kernels.fused.hopper.decode import attend_decode
+    from tokenmill.executors.builtin.kernels.fused.hopper.prefill import attend_prefill
+
+    # The prompts' kernel and the next one run side by side, so nothing may be launched between them.
+    if gates is None and _suits_hopper_decode(queries, batch, cache, scoring):
+        num_taken = batch.decode_tiles.new_zeros(1)
+        attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor, HOPPER_DECODING)
+        attend_decode(queries, batch, cache, (partials, log_sums), num_taken, attended, scale, output_factor)
+    else:
+        beside = GENERAL_DECODING[cache.keys.itemsize]
+        attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor, beside)
+        run(batch.decode_tiles, sizes.decode, decode, "decode", starts_early=True)
     return attended
 
 
-def _suits_hopper_kernel(queries: Tensor) -> bool:
+def _suits_hopper_prefill(queries: Tensor) -> bool:
     """It is no faster for heads of 64 dims."""
     return _HAS_KNOWN_GLUON and is_hopper(queries.device) and queries.shape[2] in (128, 256) and queries.itemsize == 2
+
+
+def _suits_hopper_decode(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> bool:
+    """One token for each sequence, plain scores, and up to 8 query heads for each KV head of 128 dims in FP8."""
+    (_, num_heads, dim), (_, num_kv_heads, _, _) = queries.shape, cache.keys.shape
+    is_plain = batch.tile_sizes.decode == 1 and not scoring.window and not scoring.softcap and scoring.sinks is None
+    suits_heads = cache.keys.dtype == FP8 and dim == 128 and num_heads <= 8 * num_kv_heads
+    return len(batch.decode_tiles) > 0 and is_plain and suits_heads and cache.keys.stride(0) % dim == 0
 
 
 @triton.constexpr_function

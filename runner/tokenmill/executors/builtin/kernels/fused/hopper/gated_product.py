@@ -1,4 +1,9 @@
-"""A dense MLP's first product with its activation, so that gates and ups are never written to memory."""
+"""A dense MLP's first product with its activation, so that gates and ups are never written to memory.
+
+Nor are 16-bit results, where the next product wants FP8. A token's scale is known only once all its tiles are, so each
+tile takes the layer's usual scale if that suits it, and otherwise one of its own. The few that then differ from their
+token's are rescaled. Scales are powers of 2, so that rounds nothing again but the tiniest values.
+"""
 
 # Triton gives a kernel's annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
@@ -10,44 +15,68 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tokenmill.executors.builtin.description import Activation
-from tokenmill.executors.builtin.kernels.fused.layer import activate, count_multiprocessors, is_hopper
+from tokenmill.executors.builtin.kernels.fused.layer import (
+    activate,
+    ceil_power_of_2,
+    count_multiprocessors,
+    is_hopper,
+    quantize,
+    warps_for,
+)
+from tokenmill.executors.builtin.kernels.operands import FP8, FP8_MAX, PER_TOKEN, Form, Scaled
 
 _TILE = 128  # tokens, outputs and bytes of input at a time
 _BAND = 16  # tiles of tokens that go through the outputs together, and stay in the L2 cache meanwhile
 _LEAST_WAVES = 6  # with fewer tiles for each multiprocessor, cuBLAS's choice of their size gains more
+# A peak over its scale. Above the least, FP8 keeps all the bits of values 256 times smaller.
+_LEAST_PEAK, _USUAL_PEAK, _MOST_PEAK = tl.constexpr(4.0), tl.constexpr(32.0), tl.constexpr(FP8_MAX)
 
 
-def suits_gated_product(inputs: Tensor, weight: Tensor) -> bool:
-    """The copy engine takes only rows that start at multiples of 16 bytes."""
-    if not is_hopper(inputs.device) or inputs.dtype != weight.dtype or any(size % 16 for size in weight.shape):
-        return False
-    num_tiles = inputs.shape[0] // _TILE * (weight.shape[0] // (2 * _TILE))
-    return num_tiles >= _LEAST_WAVES * count_multiprocessors(inputs.device)
-
-
-def gated_product(
-    inputs: Tensor,
-    scales: Tensor | None,
-    weight: Tensor,
-    weight_scales: Tensor | None,
-    dtype: torch.dtype,
-    activation: Activation,
-) -> Tensor:
+class GatedProduct:
     """`weight` is [gates then ups, input], with no scale, one, or one for each of its rows."""
-    halves, depth = weight.unflatten(0, (2, -1)), _TILE // weight.itemsize
-    outputs = inputs.new_empty((len(inputs), halves.shape[1]), dtype=dtype)
-    _gated_product[(count_multiprocessors(inputs.device),)](
-        TensorDescriptor.from_tensor(inputs, [_TILE, depth]), TensorDescriptor.from_tensor(halves, [2, _TILE, depth]),
-        TensorDescriptor.from_tensor(outputs, [_TILE, _TILE]), scales, weight_scales, len(inputs),
-        weight_scales is not None and weight_scales.numel() > 1, *activation,
-        *halves.shape[1:], _TILE, depth, _BAND, num_warps=8, num_stages=3,
-    )  # fmt: skip
-    return outputs
+
+    def __init__(self, weight: Tensor, weight_scales: Tensor | None, dtype: torch.dtype) -> None:
+        self._weight, self._weight_scales, self._dtype = weight, weight_scales, dtype
+        self._usual_scale = weight.new_ones(1, dtype=torch.float32)  # it follows the latest call's peaks
+
+    def suits(self, inputs: Tensor) -> bool:
+        """The copy engine takes only rows that start at multiples of 16 bytes."""
+        height, width = len(self._weight) // 2, self._weight.shape[1]
+        if not is_hopper(inputs.device) or inputs.dtype != self._weight.dtype or height % 16 or width % 16:
+            return False
+        return len(inputs) // _TILE * (height // _TILE) >= _LEAST_WAVES * count_multiprocessors(inputs.device)
+
+    def __call__(self, inputs: Scaled, activation: Activation, form: Form) -> Scaled:
+        (values, scales), halves = inputs, self._weight.unflatten(0, (2, -1))
+        (_, height, width), depth = halves.shape, _TILE // halves.itemsize
+        num_tokens, across, in_fp8 = len(values), -(-height // _TILE), form == PER_TOKEN
+        outputs = values.new_empty((num_tokens, height), dtype=FP8 if in_fp8 else self._dtype)
+        tiles = self._usual_scale.new_empty((num_tokens, across, 2)) if in_fp8 else None  # each one's scale and peak
+        _gated_product[(count_multiprocessors(values.device),)](
+            TensorDescriptor.from_tensor(values, [_TILE, depth]),
+            TensorDescriptor.from_tensor(halves, [2, _TILE, depth]),
+            TensorDescriptor.from_tensor(outputs, [_TILE, _TILE]),
+            scales, self._weight_scales, self._usual_scale, tiles, num_tokens,
+            self._weight_scales is not None and self._weight_scales.numel() > 1, *activation,
+            height, width, _TILE, depth, _BAND, num_warps=8, num_stages=4 if in_fp8 else 3,
+        )  # fmt: skip
+        if not in_fp8:
+            return quantize(outputs, form)
+        peaks, block = self._usual_scale.new_empty((num_tokens, 1)), ceil_power_of_2(across)
+        _unify_scales[(num_tokens,)](
+            outputs, tiles, peaks, self._usual_scale, height, _TILE, block, num_warps=warps_for(block, 1)
+        )
+        return Scaled(outputs, peaks)
+
+
+@triton.jit
+def _power_of_2_above(values):
+    return tl.exp2(tl.ceil(tl.log2(values)))
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _gated_product(
-    inputs, weights, outputs, input_scales_ptr, weight_scales_ptr, num_tokens,
+    inputs, weights, outputs, input_scales_ptr, weight_scales_ptr, usual_scale_ptr, tiles_ptr, num_tokens,
     BY_OUTPUT: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
@@ -73,4 +102,33 @@ def _gated_product(
             factors *= tl.load(weight_scales_ptr)
         gates, ups = (products * factors[:, None]).reshape(TILE, 2, TILE).permute(0, 2, 1).split()
         gated = activate(gates, ups, ACTIVATION, ALPHA, LIMIT, ROUGH=True)  # the tensor cores wait meanwhile
+        if tiles_ptr is not None:
+            peaks, usual = tl.maximum(tl.max(tl.abs(gated), 1), 1e-12), tl.load(usual_scale_ptr)
+            is_usual = (peaks >= _LEAST_PEAK * usual) & (peaks <= _MOST_PEAK * usual)
+            scales = tl.where(is_usual, usual, _power_of_2_above(peaks / _MOST_PEAK))
+            gated *= (1 / scales)[:, None]
+            tokens = first_token + tl.arange(0, TILE)
+            places = 2 * (tokens * ACROSS + first_output // TILE)
+            tl.store(tiles_ptr + places, scales, tokens < num_tokens)
+            tl.store(tiles_ptr + places + 1, peaks, tokens < num_tokens)
         outputs.store([first_token, first_output], gated.to(outputs.dtype))
+
+
+@triton.jit
+def _unify_scales(
+    values_ptr, tiles_ptr, peaks_ptr, usual_scale_ptr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr
+):
+    ACROSS: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    token, nths = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    tiles_ptr += 2 * (token * ACROSS + tl.minimum(nths, ACROSS - 1))
+    scales = tl.load(tiles_ptr)
+    scale = tl.max(scales)
+    tl.store(peaks_ptr + token, scale * _MOST_PEAK)
+    if tl.min(scales) < scale:
+        columns = nths[:, None] * TILE + tl.arange(0, TILE)
+        differs = (scales < scale)[:, None] & (columns < WIDTH)
+        values = tl.load(values_ptr + token * WIDTH + columns, differs).to(tl.float32)
+        tl.store(values_ptr + token * WIDTH + columns, values * (scales / scale)[:, None], differs)
+    if token == tl.num_programs(0) // 2:
+        typical_peak = tl.exp2(tl.sum(tl.log2(tl.load(tiles_ptr + 1))) / BLOCK)
+        tl.store(usual_scale_ptr, _power_of_2_above(typical_peak / _USUAL_PEAK))

@@ -24,7 +24,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from tokenmill.executors.builtin.kernels.fused import softmax
 from tokenmill.executors.builtin.kernels.fused.hopper import rings
-from tokenmill.executors.builtin.kernels.fused.hopper.share import prefill_share
+from tokenmill.executors.builtin.kernels.fused.hopper.share import Decoding, prefill_share
 from tokenmill.executors.builtin.kernels.fused.layer import count_multiprocessors
 from tokenmill.executors.builtin.kernels.operands import Batch, KvCache, Scoring
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
@@ -82,13 +82,16 @@ def attend_prefill(
     attended: Tensor,
     scale: float,
     output_factor: float,
+    beside: Decoding,
 ) -> None:
     """For heads of 128 or 256 dims."""
+    if not len(batch.prefill_tiles):
+        return
     (_, num_heads, dim), num_kv_heads = queries.shape, cache.keys.shape[1]
     group = num_heads // num_kv_heads
     parts = -(-batch.tile_sizes.prefill * group // (2 * ROWS.value))
     multiprocessors = count_multiprocessors(queries.device)
-    share = prefill_share(batch, scoring.window, cache.keys.itemsize, parts, multiprocessors)
+    share = prefill_share(batch, scoring.window, beside, parts, multiprocessors)
     sizes = (*queries.stride()[:2], cache.keys.stride(0), num_kv_heads, group, dim, parts)
     _attend_prefill[(min(len(batch.prefill_tiles) * num_kv_heads * parts, multiprocessors),)](
         queries, cache.keys, cache.values, gates, scoring.sinks, attended, batch.prefill_tiles, share,

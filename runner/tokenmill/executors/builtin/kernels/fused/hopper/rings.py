@@ -1,4 +1,4 @@
-"""How the warps of one program hand each other blocks of 16-bit values, in Gluon."""
+"""How the warps of one program hand each other blocks of values, in Gluon."""
 
 # Triton gives a kernel's annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
@@ -25,7 +25,9 @@ def make(
     DTYPE: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
     WRITERS: gl.constexpr, READERS: gl.constexpr,
 ):  # fmt: skip
-    buffers = gl.allocate_shared_memory(DTYPE, [COUNT, HEIGHT, WIDTH], gl.NVMMASharedLayout(128, 16))
+    buffers = gl.allocate_shared_memory(
+        DTYPE, [COUNT, HEIGHT, WIDTH], gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
+    )
     filled = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for nth in gl.static_range(COUNT):
@@ -47,10 +49,23 @@ def claim(ring, turn):
 
 
 @gluon.jit
-def publish(ring, turn):
+def show_to_products():
+    """Wait until the tensor cores can see what all warps of the group have stored in shared memory."""
     hopper.fence_async_shared()
-    tl.debug_barrier()  # one thread reports for all
-    mbarrier.arrive(of_turn(ring.filled, turn))
+    tl.debug_barrier()
+
+
+@gluon.jit
+def publish(ring, turn):
+    show_to_products()
+    mbarrier.arrive(of_turn(ring.filled, turn))  # one thread reports for all
+
+
+@gluon.jit
+def expect(ring, turn, BYTES: gl.constexpr):
+    """In place of `publish`: the barrier for the copy engine to report so many bytes to."""
+    mbarrier.expect(of_turn(ring.filled, turn), BYTES)
+    return of_turn(ring.filled, turn)
 
 
 @gluon.jit
