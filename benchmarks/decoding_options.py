@@ -85,7 +85,9 @@ def main():
             num_rows = arguments.sequences // sampling.num_samples
             # The first warm-up is at full length, since CUDA loads each kernel when it is first used.
             tokens_per_second(executor, num_rows, 4 if first_rate else arguments.length, seed=0)
+            gc.freeze()  # as an engine process does
             rate = tokens_per_second(executor, num_rows, arguments.length, seed=1)
+            gc.unfreeze()
             executor.close()
             del executor
             gc.collect()

@@ -163,7 +163,8 @@ def test_the_longest_ngram_decides():
 
 
 def payoff_after(num_sequences, context, chance, drafting_slowdown=None):
-    payoff, none, each = Payoff(StepCost(LAYOUT, 256, 8 * 10**9)), np.zeros((0, 5), np.int32), np.arange(num_sequences)
+    payoff = Payoff(StepCost(LAYOUT, 256, 8 * 10**9, num_layers=32))
+    none, each = np.zeros((0, 5), np.int32), np.arange(num_sequences)
     step = Step(
         each, each, each, none, make_tiles(each, 1, each, 0, each * 0 + context), none, none, none, each, each, each
     )
@@ -187,6 +188,13 @@ def payoff_after(num_sequences, context, chance, drafting_slowdown=None):
 )
 def test_drafts_pay_in_small_batches_and_long_contexts(num_sequences, context, chance, pays):
     assert (payoff_after(num_sequences, context, chance)[0].least_chance(num_sequences) is not None) == pays
+
+
+@pytest.mark.parametrize(("num_sequences", "context", "pays"), [(1, 100, True), (64, 100, False), (128, 6000, True)])
+def test_at_the_end_drafts_must_also_speed_the_slowest_sequence_or_save_reading_the_cache(num_sequences, context, pays):
+    payoff, _ = payoff_after(num_sequences, context, 0.4)
+    assert payoff.least_chance(num_sequences) is not None
+    assert (payoff.least_chance(num_sequences, is_ending=True) is not None) == pays
 
 
 def test_drafts_that_the_clock_shows_to_be_slower_are_given_up_and_tried_again_later():

@@ -125,7 +125,8 @@ class BuiltinExecutor:
             if copies and self._setup.engine.speculation == "mtp":  # its layer has only now written to those pages
                 self._workers.copy_pages(copies)
         if speculator:
-            self._in_flight.append(lambda: speculator.record_step(step, readout, drafting is not None))
+            is_drafting, num_waiting = drafting is not None, self._scheduler.num_waiting
+            self._in_flight.append(lambda: speculator.record_step(step, readout, is_drafting, num_waiting))
 
     def _record(self) -> None:
         recorders, self._in_flight = self._in_flight, []

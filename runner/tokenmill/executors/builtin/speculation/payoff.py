@@ -69,7 +69,9 @@ class Payoff:
         self._drafted += (is_drafted.sum(1) / len(chances) - self._drafted) / 2
         self._accepted += (is_drafted @ chances.ravel() / len(chances) - self._accepted) / 2
 
-    def least_chance(self, num_sequences: int, by_halves: bool = False, is_drafting: bool = False) -> float | None:
+    def least_chance(
+        self, num_sequences: int, by_halves: bool = False, is_drafting: bool = False, is_ending: bool = False
+    ) -> float | None:
         """Of the drafts worth verifying, or None if plain steps are faster, or have to be timed."""
         if (plain_pace := self._pace(is_drafting=False)) is None:
             return None
@@ -81,7 +83,11 @@ class Payoff:
         else:
             host_seconds = num_steps * _HOST_SECONDS + _HOST_SECONDS_PER_SEQUENCE * num_sequences
             seconds = np.maximum(plain_pace * costs, host_seconds) if by_halves else plain_pace * costs + host_seconds
-        gains = (1 + self._accepted) * plain_seconds / seconds
+        # Once no row waits, steps go on until the slowest sequence ends, and the more there are the less it gains.
+        # On the CPU there is little to lose by that, as no step waits for the host.
+        slowest = self._accepted / np.cbrt(num_sequences if is_ending and self._cost.num_layers else 1)
+        growing = plain_pace * (costs - num_steps * self._cost.of_products(0))  # with the sequences, unlike the rest
+        gains = plain_seconds / (growing / (1 + self._accepted) + (seconds - growing) / (1 + slowest))
         least_gain = _GAIN_TO_GO_ON if is_drafting else _GAIN_TO_START
         return float(LEAST_CHANCES[gains.argmax()]) if gains.max() > least_gain else None
 

@@ -44,7 +44,7 @@ class Speculator:
             return None
         return Drafting(lambda slots: self._drafter.propose(slots, least_chance), self._by_halves())
 
-    def record_step(self, step: Step, readout: Readout, was_drafting: bool) -> None:
+    def record_step(self, step: Step, readout: Readout, was_drafting: bool, num_waiting: int) -> None:
         """Call it once the step's tokens are recorded."""
         self._tokens_per_sequence = len(step.input_ids) / max(len(step.decode_tiles), 1)
         if self._payoff is None:
@@ -57,7 +57,9 @@ class Speculator:
         is_live = (state.ticket[readout.slots] == readout.tickets) & ~state.options["is_beam"][readout.slots]
         if len(sample := np.unique(readout.slots[is_live])[:_REVIEW_SEQUENCES]):  # much the same ones each time
             self._payoff.record_chances(self._drafter.propose(sample, float(LEAST_CHANCES[0])).chances)
-            self._least_chance = self._payoff.least_chance(len(state.sequences), self._by_halves(), was_drafting)
+            self._least_chance = self._payoff.least_chance(
+                len(state.sequences), self._by_halves(), was_drafting, is_ending=not num_waiting
+            )
             self._steps_to_review = _FEWEST_REVIEW_STEPS if self._least_chance else self._review_steps
             self._review_steps = min(2 * self._steps_to_review, _MOST_REVIEW_STEPS)
 

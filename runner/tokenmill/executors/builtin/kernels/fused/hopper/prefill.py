@@ -145,8 +145,12 @@ def _task(tasks, nth, shape):
     tiles_ptr, num_tasks, num_programs, _ = tasks
     program = gl.program_id(0)
     number = nth * num_programs + gl.where(nth % 2 == 0, program, num_programs - 1 - program)
-    tile_ptr = tiles_ptr + gl.minimum(number, num_tasks - 1) // (shape.kv_heads * shape.parts) * 5
-    kv_head, first_row = number // shape.parts % shape.kv_heads, number % shape.parts * (2 * ROWS)
+    pair, num_tiles = gl.minimum(number, num_tasks - 1) // shape.parts, num_tasks // (shape.kv_heads * shape.parts)
+    tile, kv_head, first_row = pair // shape.kv_heads, pair % shape.kv_heads, number % shape.parts * (2 * ROWS)
+    if num_tiles > num_programs:  # head by head, so that programs find each other's keys in the L2 cache
+        tile, kv_head = pair % num_tiles, pair // num_tiles
+        tile = gl.where((shape.kv_heads - kv_head) % 2 == 1, tile, num_tiles - 1 - tile)
+    tile_ptr = tiles_ptr + tile * 5
     first_token, num_tokens = gl.load(tile_ptr).to(gl.int64), gl.load(tile_ptr + 1)
     slot, end = gl.load(tile_ptr + 2).to(gl.int64), gl.load(tile_ptr + 4)
     first_block, last_block = _first_seen(end - num_tokens, shape) // shape.columns, (end - 1) // shape.columns

@@ -29,7 +29,7 @@ class Decoding(NamedTuple):
 
 
 HOPPER_DECODING = Decoding(0.15, 0.45)
-GENERAL_DECODING = {1: Decoding(0.41, 1.0), 2: Decoding(0.5, 1.0)}  # by the bytes of a cached value
+GENERAL_DECODING = {1: Decoding(0.41, 1.0), 2: Decoding(0.3, 0.45)}  # by the bytes of a cached value
 
 
 def prefill_share(batch: Batch, window: int, decoding: Decoding, parts: int, multiprocessors: int) -> Tensor:
