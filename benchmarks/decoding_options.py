@@ -83,8 +83,7 @@ def main():
             sampling = Sampling(ignore_eos=name != "json_schema", **OPTIONS[name])
             executor = builtin.load(Setup(engine=engine, sampling=sampling, model=locate_model(engine)))
             num_rows = arguments.sequences // sampling.num_samples
-            # The first warm-up is at full length, since CUDA loads each kernel when it is first used.
-            tokens_per_second(executor, num_rows, 4 if first_rate else arguments.length, seed=0)
+            tokens_per_second(executor, num_rows, arguments.length, seed=0)  # loads the kernels and captures the graphs
             gc.freeze()  # as an engine process does
             rate = tokens_per_second(executor, num_rows, arguments.length, seed=1)
             gc.unfreeze()

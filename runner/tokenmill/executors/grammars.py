@@ -1,8 +1,10 @@
 """Answers held to a JSON schema, a regular expression or a list of choices, through llguidance."""
 
 import functools
+import itertools
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 
 import llguidance
 import llguidance.numpy
@@ -20,6 +22,7 @@ Allocate = Callable[[int], NDArray[np.uint8]]
 
 # Free white space would let a weak model fill its whole answer with blanks.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ORIGINALS, _COPIES_IN_A_ROW = min(4 * (os.cpu_count() or 1), 64), 16  # of a grammar's matchers
 
 
 def check_constraint(setup: Setup) -> None:
@@ -57,6 +60,13 @@ def _compile(json_schema: str | None, regex: str | None, choices: tuple[str, ...
     return str(grammar)
 
 
+def _fresh_matchers(tokenizer: llguidance.LLTokenizer, grammar: str) -> Iterator[LLMatcher]:
+    """Copying saves compiling, but copies share their original's lock. With one original, threads would only queue."""
+    for original in itertools.cycle(LLMatcher(tokenizer, grammar, log_level=0) for _ in range(_ORIGINALS)):
+        for _ in range(_COPIES_IN_A_ROW):
+            yield original.deep_copy()
+
+
 def bytes_on_heap(count: int) -> NDArray[np.uint8]:
     return np.empty(count, np.uint8)
 
@@ -71,16 +81,16 @@ class Grammars:
         self._eos_id, *self._other_eos_ids = model.eos_ids
         self._tokenizer = llguidance.LLTokenizer(backend.to_str(), self._vocab_size, self._eos_id)
         self._threads = llguidance.LLExecutor()
-        self._fresh_matcher = functools.lru_cache(256)(lambda grammar: LLMatcher(self._tokenizer, grammar, log_level=0))
+        self._fresh_matchers = functools.lru_cache(256)(functools.partial(_fresh_matchers, self._tokenizer))
 
     def matchers(self, sampling: Sampling) -> list[LLMatcher]:
         """One for each sample, or none. Raises `ValueError`, as `grammar_of` does."""
         grammar = grammar_of(sampling)
-        return [self._fresh_matcher(grammar).deep_copy() for _ in range(sampling.num_samples)] if grammar else []
+        return [next(self._fresh_matchers(grammar)) for _ in range(sampling.num_samples)] if grammar else []
 
     def follow(self, grammar: str, ids: list[int]) -> LLMatcher:
         """A matcher that has seen these tokens. If they left the grammar, it is in error."""
-        matcher = self._fresh_matcher(grammar).deep_copy()
+        matcher = next(self._fresh_matchers(grammar))
         self.advance(matcher, ids)
         return matcher
 
