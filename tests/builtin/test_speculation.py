@@ -191,8 +191,8 @@ def test_drafts_pay_in_small_batches_and_long_contexts(num_sequences, context, c
 
 
 @pytest.mark.parametrize(("num_sequences", "context", "pays"), [(1, 100, True), (64, 100, False), (128, 6000, True)])
-def test_at_the_end_drafts_must_also_speed_the_slowest_sequence_or_save_reading_the_cache(num_sequences, context, pays):
-    payoff, _ = payoff_after(num_sequences, context, 0.4)
+def test_at_the_end_drafts_must_speed_the_slowest_sequence_or_save_reading_the_cache(num_sequences, context, pays):
+    payoff, _ = payoff_after(num_sequences, context, 0.5)
     assert payoff.least_chance(num_sequences) is not None
     assert (payoff.least_chance(num_sequences, is_ending=True) is not None) == pays
 

@@ -36,7 +36,7 @@ class Admission:
         row, num_generated = cohort[0].row, len(cohort[0].tokens)
         num_prompt = len(row.request.input_ids)
         num_new = (num_prompt + num_generated) // PAGE_TOKENS - len(prefix.main)
-        idle_pages = sum(int(np.count_nonzero(pool.holders[pages] == 0)) for pages in prefix)
+        idle_pages = sum(int(np.count_nonzero(pool.holders[pages] == 0)) for pages in prefix if len(pages))
         common_pages = idle_pages + num_new + int(slots.layout.window_pages(num_new))
         own_pages = self._forecast.own_pages(num_prompt, num_generated, row.request.max_tokens)
         spare_pages[0] = min(spare_pages[0], pool.num_free)

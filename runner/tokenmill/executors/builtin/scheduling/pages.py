@@ -33,6 +33,8 @@ class PagePool:
         return pages
 
     def hold(self, pages: Ints, times: int = 1) -> None:
+        if not (len(pages) and times):  # most calls, and numpy takes microseconds to do nothing
+            return
         for page in pages[self.holders[pages] == 0].tolist():
             del self._idle[page]
         self.holders[pages] += times

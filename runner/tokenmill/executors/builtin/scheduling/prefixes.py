@@ -15,9 +15,9 @@ _NO_PAGES = np.zeros(0, np.int32)
 
 def page_digests(tokens: Ints, known: list[bytes] | None = None) -> list[bytes]:
     """A name for each full page, which stands for all tokens up to its end. The first ones may be known."""
-    digests = list(known or ())
-    for page in tokens[: len(tokens) - len(tokens) % PAGE_TOKENS].reshape(-1, PAGE_TOKENS)[len(digests) :]:
-        digests.append(hashlib.sha256((digests[-1] if digests else b"") + page.tobytes()).digest())
+    digests, data, size = list(known or ()), tokens.tobytes(), PAGE_TOKENS * tokens.itemsize
+    for end in range((len(digests) + 1) * size, len(data) + 1, size):
+        digests.append(hashlib.sha256((digests[-1] if digests else b"") + data[end - size : end]).digest())
     return digests
 
 
@@ -54,7 +54,9 @@ class PrefixCache:
     def publish(self, digests: list[bytes], main: Ints, window: Ints) -> None:
         """`window` is [page, table], for as many of the last pages as are still held."""
         self._pool.publish(main, digests)
-        self._pool.publish(window.ravel(), _names(digests[len(digests) - len(window) :], b"window", window.shape[1]))
+        if window.size:
+            last = digests[len(digests) - len(window) :]
+            self._pool.publish(window.ravel(), _names(last, b"window", window.shape[1]))
 
     def publish_snapshot(self, digest: bytes, pages: Ints) -> None:
         self._pool.publish(pages, _names([digest], b"state", len(pages)))
