@@ -1,9 +1,10 @@
-"""Times each decoding option beside plain greedy decoding, on the builtin executor alone, with random weights.
+"""Times each decoding option beside plain greedy decoding, on the builtin executor, with random weights.
 
 python benchmarks/decoding_options.py benchmarks/models/8b --fp8
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import shutil
@@ -15,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import tokenizers
+from speculation import run_job
 
 from tokenmill.checkpoint.locate import locate_model
 from tokenmill.executors import builtin
@@ -52,8 +54,8 @@ def save_random_tokenizer(folder, vocab_size):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def tokens_per_second(executor, num_rows, length, seed):
-    prompts = np.random.default_rng(seed).integers(executor.limits.vocab_size, size=(num_rows, length), dtype=np.int32)
+def tokens_per_second(executor, prompts):
+    num_rows, length = prompts.shape
     columns = [range(num_rows), list(prompts), [length] * num_rows, [None] * num_rows, [0] * num_rows]
     started, rows, num_tokens = time.perf_counter(), set(), 0
     executor.submit(pa.record_batch(columns, schema=REQUESTS))
@@ -65,6 +67,17 @@ def tokens_per_second(executor, num_rows, length, seed):
     return num_tokens / (time.perf_counter() - started)
 
 
+def time_executor(engine, sampling, warm_up, prompts):
+    gc.collect()  # the last engine's weights
+    setup = Setup(engine=engine, sampling=Sampling(**sampling), model=locate_model(engine))
+    with contextlib.closing(builtin.load(setup)) as executor:
+        tokens_per_second(executor, warm_up)  # loads the kernels and captures the graphs
+        gc.freeze()  # as an engine process does
+        rate = tokens_per_second(executor, prompts)
+        gc.unfreeze()
+    return rate
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="a folder with a config.json")
@@ -72,6 +85,7 @@ def main():
     parser.add_argument("--sequences", type=int, default=1024)
     parser.add_argument("--length", type=int, default=64, help="of prompts and of answers")
     parser.add_argument("--only", nargs="+", choices=OPTIONS, default=OPTIONS, metavar="OPTION")
+    parser.add_argument("--whole-jobs", action="store_true", help="time tokenmill run, and not the executor alone")
     arguments = parser.parse_args()
     precision = "fp8" if arguments.fp8 else "auto"
     with tempfile.TemporaryDirectory() as folder:
@@ -80,16 +94,13 @@ def main():
         engine = Engine(model=folder, backend="builtin", weights="random", quantization=precision, kv_dtype=precision)
         first_rate = None
         for name in arguments.only:
-            sampling = Sampling(ignore_eos=name != "json_schema", **OPTIONS[name])
-            executor = builtin.load(Setup(engine=engine, sampling=sampling, model=locate_model(engine)))
-            num_rows = arguments.sequences // sampling.num_samples
-            tokens_per_second(executor, num_rows, arguments.length, seed=0)  # loads the kernels and captures the graphs
-            gc.freeze()  # as an engine process does
-            rate = tokens_per_second(executor, num_rows, arguments.length, seed=1)
-            gc.unfreeze()
-            executor.close()
-            del executor
-            gc.collect()
+            sampling = {"max_tokens": arguments.length, "ignore_eos": name != "json_schema", **OPTIONS[name]}
+            shape = (2, arguments.sequences // Sampling(**sampling).num_samples, arguments.length)
+            warm_up, prompts = np.random.default_rng(0).integers(config["vocab_size"], size=shape, dtype=np.int32)
+            if arguments.whole_jobs:
+                rate = run_job(engine, sampling, list(prompts))["output_tokens_per_second"]
+            else:
+                rate = time_executor(engine, sampling, warm_up, prompts)
             first_rate = first_rate or rate
             print(f"{name:24}{rate:10,.0f} tokens/s {rate / first_rate - 1:+7.1%}", flush=True)
 
