@@ -32,7 +32,7 @@ class Forecast:
         # By an answer's length in pages: those that ended there, and of them those that stopped by themselves.
         self._ended, self._stopped = np.zeros((2, slots.layout.main_columns + 1))
         self._num_recorded = 0
-        self._survival, self._starts = np.ones(1), _SPAN_STARTS[:1]
+        self._survival, self._starts, self._ends = np.ones(1), _SPAN_STARTS[:1], np.array([_NEVER])
 
     def record(self, num_tokens: int, max_tokens: int) -> None:
         self._ended[num_tokens // PAGE_TOKENS] += 1
@@ -81,6 +81,7 @@ class Forecast:
         rates = (self._stopped[:count] + usual_rate) / (reached + 1)
         self._survival = np.append(1, np.cumprod(1 - rates)).clip(1e-300)
         self._starts = _SPAN_STARTS[: 1 if self._is_cautious else np.searchsorted(_SPAN_STARTS, longest, "right")]
+        self._ends = np.append(self._starts[1:], _NEVER)
 
     def _outlook(
         self, num_prompt: Ints | int, num_generated: Ints | int, max_tokens: Ints | int
@@ -88,11 +89,10 @@ class Forecast:
         """[..., span]: the chance of running at its start, and the main pages at its end."""
         at_start = num_generated + self._starts
         chances = self._survival.take(at_start // PAGE_TOKENS, mode="clip")
-        chances = chances / chances[..., :1] * (at_start <= np.add(max_tokens, 1))  # its pages go a step or two later
-        at_end = np.minimum(num_generated + np.append(self._starts[1:], _NEVER), max_tokens)
-        return chances, pages_for(num_prompt, at_end)
+        chances = chances / chances[..., :1] * (at_start <= max_tokens + 1)  # its pages go a step or two later
+        return chances, pages_for(num_prompt, np.minimum(num_generated + self._ends, max_tokens))
 
 
 def pages_for(num_prompt: Ints | int, num_output: Ints | int) -> Ints:
     """In the main table. An answer's last token is never fed back, so it takes no room."""
-    return np.asarray((num_prompt + np.maximum(num_output - 1, 0) + PAGE_TOKENS - 1) // PAGE_TOKENS)
+    return np.asarray((num_prompt + PAGE_TOKENS - 2 + np.maximum(num_output, 1)) // PAGE_TOKENS)

@@ -16,8 +16,10 @@ _NO_PAGES = np.zeros(0, np.int32)
 def page_digests(tokens: Ints, known: list[bytes] | None = None) -> list[bytes]:
     """A name for each full page, which stands for all tokens up to its end. The first ones may be known."""
     digests, data, size = list(known or ()), tokens.tobytes(), PAGE_TOKENS * tokens.itemsize
+    running = hashlib.sha256(data[: len(digests) * size])
     for end in range((len(digests) + 1) * size, len(data) + 1, size):
-        digests.append(hashlib.sha256((digests[-1] if digests else b"") + data[end - size : end]).digest())
+        running.update(data[end - size : end])
+        digests.append(running.digest())
     return digests
 
 
@@ -51,12 +53,9 @@ class PrefixCache:
             count = first + len(window) // num_tables
         return Prefix()
 
-    def publish(self, digests: list[bytes], main: Ints, window: Ints) -> None:
-        """`window` is [page, table], for as many of the last pages as are still held."""
-        self._pool.publish(main, digests)
-        if window.size:
-            last = digests[len(digests) - len(window) :]
-            self._pool.publish(window.ravel(), _names(last, b"window", window.shape[1]))
+    def publish_windows(self, digests: list[bytes], pages: Ints) -> None:
+        """[page, table], for as many of the last pages as are still held."""
+        self._pool.publish(pages.ravel(), _names(digests[len(digests) - len(pages) :], b"window", pages.shape[1]))
 
     def publish_snapshot(self, digest: bytes, pages: Ints) -> None:
         self._pool.publish(pages, _names([digest], b"state", len(pages)))

@@ -86,15 +86,15 @@ class Slots:
         )
         self.tokens[slots, : len(tokens)] = tokens
 
-        num_cached, num_full = len(prefix.main), length // PAGE_TOKENS
+        num_cached, num_full, num_pages = len(prefix.main), length // PAGE_TOKENS, -(-length // PAGE_TOKENS)
         self.pool.hold(prefix.main, len(slots))  # first, so that allocating cannot evict them
         self.pool.hold(prefix.window)
         new_pages = self.pool.allocate(num_full - num_cached)
         self.pool.hold(new_pages, len(slots) - 1)
         self._map(slots[:, None], np.arange(num_full), np.concatenate([prefix.main, new_pages]))
-        self.num_pages[slots], self.num_borrowed[slots] = -(-length // PAGE_TOKENS), num_full
+        self.num_pages[slots], self.num_borrowed[slots] = num_pages, num_full
         self.num_borrowed[slots[0]] = num_cached
-        self._map_new(slots[:, None], np.append(np.arange(num_full, self.num_pages[slots[0]]), self._state_columns))
+        self._map_new(slots[:, None], np.concatenate([np.arange(num_full, num_pages), self._state_columns]))
         if self.layout.window_tables:
             self.window_start[slots] = start = self.layout.window_start(num_cached * PAGE_TOKENS)
             self._map(slots[0], self._ring(np.arange(start, num_cached)).ravel(), prefix.window)

@@ -27,7 +27,10 @@ def make_tiles(
     first_token: Indices, num_tokens: Indices | int, slot: Indices, start: Indices | Ints | int, end: Indices | Ints
 ) -> Ints:
     """A tile is a run of the step's tokens that attends to positions `start` to `end` of one slot's pages."""
-    return np.stack(np.broadcast_arrays(first_token, num_tokens, slot, start, end), axis=1).astype(np.int32)
+    tiles = np.empty((len(first_token), 5), np.int32)
+    for column, values in enumerate((first_token, num_tokens, slot, start, end)):
+        tiles[:, column] = values
+    return tiles
 
 
 def cut_runs(lengths: Indices | Ints, tile_size: int) -> tuple[Indices, Indices, Indices]:

@@ -55,7 +55,7 @@ class NgramDrafter:
         tokens[:_CONTEXT] = self._contexts(slots, state.num_generated[slots])
         going, chance = np.arange(len(slots)), np.ones(len(slots))
         for nth in range(depth):
-            guesses, kinds = self._guess(*self._locate(tokens[nth : nth + _CONTEXT, going], slots[going]))
+            guesses, kinds = self._guess(*self._locate(tokens[nth : nth + _CONTEXT].take(going, 1), slots[going]))
             chance = chance * self._acceptance.chances[kinds]
             is_likely = (kinds > 0) & (chance >= least_chance)
             going, chance = going[is_likely], chance[is_likely]
@@ -102,7 +102,8 @@ class NgramDrafter:
 
     def _locate(self, contexts: NDArray[np.uint64], slots: Indices) -> tuple[Indices, Entries]:
         """[n-gram, context]: its index in the table, and the bits that tell it from others with that index."""
-        hashes = self._token_multipliers @ contexts + self._row_multipliers * self._row_keys[slots]
+        hashes = np.einsum("nt,tc->nc", self._token_multipliers, contexts)  # faster than `@` on integers
+        hashes += self._row_multipliers * self._row_keys[slots]
         checks = (hashes >> self._index_shift - np.uint64(32)).astype(np.uint32) & ~self._token_mask
         return (hashes >> self._index_shift).view(np.intp), checks
 
