@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import llguidance
 import llguidance.numpy
@@ -60,13 +60,6 @@ def _compile(json_schema: str | None, regex: str | None, choices: tuple[str, ...
     return str(grammar)
 
 
-def _fresh_matchers(tokenizer: llguidance.LLTokenizer, grammar: str) -> Iterator[LLMatcher]:
-    """Copying saves compiling, but copies share their original's lock. With one original, threads would only queue."""
-    for original in itertools.cycle(LLMatcher(tokenizer, grammar, log_level=0) for _ in range(_ORIGINALS)):
-        for _ in range(_COPIES_IN_A_ROW):
-            yield original.deep_copy()
-
-
 def bytes_on_heap(count: int) -> NDArray[np.uint8]:
     return np.empty(count, np.uint8)
 
@@ -81,16 +74,17 @@ class Grammars:
         self._eos_id, *self._other_eos_ids = model.eos_ids
         self._tokenizer = llguidance.LLTokenizer(backend.to_str(), self._vocab_size, self._eos_id)
         self._threads = llguidance.LLExecutor()
-        self._fresh_matchers = functools.lru_cache(256)(functools.partial(_fresh_matchers, self._tokenizer))
+        self._original = functools.lru_cache(256)(lambda grammar, _: LLMatcher(self._tokenizer, grammar, log_level=0))
+        self._copy_numbers = functools.lru_cache(256)(lambda _: itertools.count())  # for each grammar
 
     def matchers(self, sampling: Sampling) -> list[LLMatcher]:
         """One for each sample, or none. Raises `ValueError`, as `grammar_of` does."""
         grammar = grammar_of(sampling)
-        return [next(self._fresh_matchers(grammar)) for _ in range(sampling.num_samples)] if grammar else []
+        return [self._fresh_matcher(grammar) for _ in range(sampling.num_samples)] if grammar else []
 
     def follow(self, grammar: str, ids: list[int]) -> LLMatcher:
         """A matcher that has seen these tokens. If they left the grammar, it is in error."""
-        matcher = next(self._fresh_matchers(grammar))
+        matcher = self._original(grammar, 0).deep_copy()
         self.advance(matcher, ids)
         return matcher
 
@@ -124,6 +118,10 @@ class Grammars:
         for byte, bit in (divmod(token, 8) for token in self._other_eos_ids):
             bits[:, byte] = bits[:, byte] & (0xFF ^ 1 << bit) | may_end << bit
         return bits
+
+    def _fresh_matcher(self, grammar: str) -> LLMatcher:
+        """Copying saves compiling, but copies share their original's lock, so threads need several originals."""
+        return self._original(grammar, next(self._copy_numbers(grammar)) // _COPIES_IN_A_ROW % _ORIGINALS).deep_copy()
 
     def _known_as(self, token: int) -> int:
         return self._eos_id if token in self._other_eos_ids else token
