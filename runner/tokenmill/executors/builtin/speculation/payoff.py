@@ -83,11 +83,13 @@ class Payoff:
         else:
             host_seconds = num_steps * _HOST_SECONDS + _HOST_SECONDS_PER_SEQUENCE * num_sequences
             seconds = np.maximum(plain_pace * costs, host_seconds) if by_halves else plain_pace * costs + host_seconds
-        # Once no row waits, steps go on until the slowest sequence ends, and the more there are the less it gains.
-        # On the CPU there is little to lose by that, as no step waits for the host.
-        slowest = self._accepted / np.cbrt(num_sequences if is_ending and self._cost.num_layers else 1)
-        growing = plain_pace * (costs - num_steps * self._cost.of_products(0))  # with the sequences, unlike the rest
-        gains = plain_seconds / (growing / (1 + self._accepted) + (seconds - growing) / (1 + slowest))
+        # At a job's end, steps go on until its slowest sequence is done, which gains less from drafts the more
+        # sequences there are. The cube root is a fit to recorded jobs. On the CPU little is lost by ignoring this.
+        is_on_gpu = self._cost.num_layers > 0
+        accepted_by_slowest = self._accepted / np.cbrt(num_sequences if is_ending and is_on_gpu else 1)
+        sequences_seconds = plain_pace * (costs - num_steps * self._cost.of_products(0))
+        fixed_seconds = seconds - sequences_seconds
+        gains = plain_seconds / (sequences_seconds / (1 + self._accepted) + fixed_seconds / (1 + accepted_by_slowest))
         least_gain = _GAIN_TO_GO_ON if is_drafting else _GAIN_TO_START
         return float(LEAST_CHANCES[gains.argmax()]) if gains.max() > least_gain else None
 

@@ -57,8 +57,10 @@ class Speculator:
         is_live = (state.ticket[readout.slots] == readout.tickets) & ~state.options["is_beam"][readout.slots]
         if len(sample := np.unique(readout.slots[is_live])[:_REVIEW_SEQUENCES]):  # much the same ones each time
             self._payoff.record_chances(self._drafter.propose(sample, float(LEAST_CHANCES[0])).chances)
+            # No row waits in a job that is fed as fast as it runs either, but there some have only just started.
+            is_ending = not num_waiting and int(state.num_generated[state.ticket > 0].min()) >= _FEWEST_REVIEW_STEPS
             self._least_chance = self._payoff.least_chance(
-                len(state.sequences), self._by_halves(), was_drafting, is_ending=not num_waiting
+                len(state.sequences), self._by_halves(), was_drafting, is_ending
             )
             self._steps_to_review = _FEWEST_REVIEW_STEPS if self._least_chance else self._review_steps
             self._review_steps = min(2 * self._steps_to_review, _MOST_REVIEW_STEPS)
