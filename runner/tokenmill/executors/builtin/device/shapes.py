@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     has_drafts: bool
     has_branches: bool
     kept: int
+    """The tokens that go on after the last layer's attention. A small model keeps all, to need fewer graphs."""
 
     @property
     def tile_counts(self) -> list[int]:

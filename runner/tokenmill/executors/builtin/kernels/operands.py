@@ -20,7 +20,7 @@ class Form(NamedTuple):
 
     scale: float | None = None
     per_token: bool = False
-    """Each token's largest magnitude is divided out, and comes along as its scale."""
+    """A bound on each token's magnitudes is divided out, and comes along as its scale."""
 
     def dtype(self, plain: torch.dtype) -> torch.dtype:
         return plain if self.scale is None else FP8

@@ -144,8 +144,9 @@ def _suits_hopper_decode(queries: Tensor, batch: Batch, cache: KvCache, scoring:
     """One token for each sequence, plain scores, and up to 8 query heads for each KV head of 128 dims in FP8."""
     (_, num_heads, dim), (_, num_kv_heads, _, _) = queries.shape, cache.keys.shape
     is_plain = batch.tile_sizes.decode == 1 and not scoring.window and not scoring.softcap and scoring.sinks is None
-    suits_heads = cache.keys.dtype == FP8 and dim == 128 and num_heads <= 8 * num_kv_heads
-    return len(batch.decode_tiles) > 0 and is_plain and suits_heads and cache.keys.stride(0) % dim == 0
+    suits_heads = cache.keys.dtype == FP8 and dim == cache.values.shape[-1] == 128 and num_heads <= 8 * num_kv_heads
+    is_in_rows = queries.stride(1) == dim and queries.stride(0) % dim == cache.keys.stride(0) % dim == 0
+    return len(batch.decode_tiles) > 0 and is_plain and suits_heads and is_in_rows
 
 
 @triton.constexpr_function

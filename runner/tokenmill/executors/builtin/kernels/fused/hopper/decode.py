@@ -214,9 +214,9 @@ def _score(tasks, handover, outputs):
             )
             turn += 1
 
-        factors = (output_factor / gl.sum(totals, 0))[None, :]
-        gl.store(attended_ptr + first_head * DIM + places, even * factors, is_real[None, :])
-        gl.store(attended_ptr + first_head * DIM + places + 1, odd * factors, is_real[None, :])
+        normalizers = (output_factor / gl.sum(totals, 0))[None, :]
+        gl.store(attended_ptr + first_head * DIM + places, even * normalizers, is_real[None, :])
+        gl.store(attended_ptr + first_head * DIM + places + 1, odd * normalizers, is_real[None, :])
         query_turn += 1
         task = _receive(tasks, handover, query_turn)
 

@@ -51,22 +51,22 @@ class GatedProduct:
         (_, height, width), depth = halves.shape, _TILE // halves.itemsize
         num_tokens, across, in_fp8 = len(values), -(-height // _TILE), form == PER_TOKEN
         outputs = values.new_empty((num_tokens, height), dtype=FP8 if in_fp8 else self._dtype)
-        tiles = self._usual_scale.new_empty((num_tokens, across, 2)) if in_fp8 else None  # each one's scale and peak
+        ranges = self._usual_scale.new_empty((num_tokens, across, 2)) if in_fp8 else None  # tiles' scales and peaks
         _gated_product[(count_multiprocessors(values.device),)](
             TensorDescriptor.from_tensor(values, [_TILE, depth]),
             TensorDescriptor.from_tensor(halves, [2, _TILE, depth]),
             TensorDescriptor.from_tensor(outputs, [_TILE, _TILE]),
-            scales, self._weight_scales, self._usual_scale, tiles, num_tokens,
+            scales, self._weight_scales, self._usual_scale, ranges, num_tokens,
             self._weight_scales is not None and self._weight_scales.numel() > 1, *activation,
             height, width, _TILE, depth, _BAND, num_warps=8, num_stages=4 if in_fp8 else 3,
         )  # fmt: skip
         if not in_fp8:
             return quantize(outputs, form)
-        peaks, block = self._usual_scale.new_empty((num_tokens, 1)), ceil_power_of_2(across)
+        bounds, block = self._usual_scale.new_empty((num_tokens, 1)), ceil_power_of_2(across)
         _unify_scales[(num_tokens,)](
-            outputs, tiles, peaks, self._usual_scale, height, _TILE, block, num_warps=warps_for(block, 1)
+            outputs, ranges, bounds, self._usual_scale, height, _TILE, block, num_warps=warps_for(block, 1)
         )
-        return Scaled(outputs, peaks)
+        return Scaled(outputs, bounds)
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def _power_of_2_above(values):
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _gated_product(
-    inputs, weights, outputs, input_scales_ptr, weight_scales_ptr, usual_scale_ptr, tiles_ptr, num_tokens,
+    inputs, weights, outputs, input_scales_ptr, weight_scales_ptr, usual_scale_ptr, ranges_ptr, num_tokens,
     BY_OUTPUT: tl.constexpr, ACTIVATION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
@@ -102,33 +102,33 @@ def _gated_product(
             factors *= tl.load(weight_scales_ptr)
         gates, ups = (products * factors[:, None]).reshape(TILE, 2, TILE).permute(0, 2, 1).split()
         gated = activate(gates, ups, ACTIVATION, ALPHA, LIMIT, ROUGH=True)  # the tensor cores wait meanwhile
-        if tiles_ptr is not None:
+        if ranges_ptr is not None:
             peaks, usual = tl.maximum(tl.max(tl.abs(gated), 1), 1e-12), tl.load(usual_scale_ptr)
             is_usual = (peaks >= _LEAST_PEAK * usual) & (peaks <= _MOST_PEAK * usual)
             scales = tl.where(is_usual, usual, _power_of_2_above(peaks / _MOST_PEAK))
             gated *= (1 / scales)[:, None]
             tokens = first_token + tl.arange(0, TILE)
             places = 2 * (tokens * ACROSS + first_output // TILE)
-            tl.store(tiles_ptr + places, scales, tokens < num_tokens)
-            tl.store(tiles_ptr + places + 1, peaks, tokens < num_tokens)
+            tl.store(ranges_ptr + places, scales, tokens < num_tokens)
+            tl.store(ranges_ptr + places + 1, peaks, tokens < num_tokens)
         outputs.store([first_token, first_output], gated.to(outputs.dtype))
 
 
 @triton.jit
 def _unify_scales(
-    values_ptr, tiles_ptr, peaks_ptr, usual_scale_ptr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr
+    values_ptr, ranges_ptr, bounds_ptr, usual_scale_ptr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr
 ):
     ACROSS: tl.constexpr = (WIDTH + TILE - 1) // TILE
     token, nths = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    tiles_ptr += 2 * (token * ACROSS + tl.minimum(nths, ACROSS - 1))
-    scales = tl.load(tiles_ptr)
+    ranges_ptr += 2 * (token * ACROSS + tl.minimum(nths, ACROSS - 1))
+    scales = tl.load(ranges_ptr)
     scale = tl.max(scales)
-    tl.store(peaks_ptr + token, scale * _MOST_PEAK)
+    tl.store(bounds_ptr + token, scale * _MOST_PEAK)
     if tl.min(scales) < scale:
         columns = nths[:, None] * TILE + tl.arange(0, TILE)
         differs = (scales < scale)[:, None] & (columns < WIDTH)
         values = tl.load(values_ptr + token * WIDTH + columns, differs).to(tl.float32)
         tl.store(values_ptr + token * WIDTH + columns, values * (scales / scale)[:, None], differs)
     if token == tl.num_programs(0) // 2:
-        typical_peak = tl.exp2(tl.sum(tl.log2(tl.load(tiles_ptr + 1))) / BLOCK)
+        typical_peak = tl.exp2(tl.sum(tl.log2(tl.load(ranges_ptr + 1, nths < ACROSS, 1.0))) / ACROSS)
         tl.store(usual_scale_ptr, _power_of_2_above(typical_peak / _USUAL_PEAK))

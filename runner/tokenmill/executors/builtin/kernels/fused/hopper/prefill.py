@@ -145,10 +145,13 @@ def _task(tasks, nth, shape):
     tiles_ptr, num_tasks, num_programs, _ = tasks
     program = gl.program_id(0)
     number = nth * num_programs + gl.where(nth % 2 == 0, program, num_programs - 1 - program)
-    pair, num_tiles = gl.minimum(number, num_tasks - 1) // shape.parts, num_tasks // (shape.kv_heads * shape.parts)
-    tile, kv_head, first_row = pair // shape.kv_heads, pair % shape.kv_heads, number % shape.parts * (2 * ROWS)
+    tile_head = gl.minimum(number, num_tasks - 1) // shape.parts
+    num_tiles = num_tasks // (shape.kv_heads * shape.parts)
+    tile, kv_head = tile_head // shape.kv_heads, tile_head % shape.kv_heads
+    first_row = number % shape.parts * (2 * ROWS)
     if num_tiles > num_programs:  # head by head, so that programs find each other's keys in the L2 cache
-        tile, kv_head = pair % num_tiles, pair // num_tiles
+        tile, kv_head = tile_head % num_tiles, tile_head // num_tiles
+        # Every other head goes backwards, so that neighbours are alike in length and the shortest come last.
         tile = gl.where((shape.kv_heads - kv_head) % 2 == 1, tile, num_tiles - 1 - tile)
     tile_ptr = tiles_ptr + tile * 5
     first_token, num_tokens = gl.load(tile_ptr).to(gl.int64), gl.load(tile_ptr + 1)
