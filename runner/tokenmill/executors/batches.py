@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,9 @@ REQUESTS = pa.schema(
 ANSWERS = pa.field("answers", pa.list_(TOKEN_IDS))
 """A further column, of given answers to score; null to generate. The engine's process takes it off."""
 
+Bits = TypeVar("Bits", int, NDArray[Any])  # one number below 2**64, or an array of uint64
+_LOW_64_BITS = 2**64 - 1
+
 
 @dataclass(frozen=True)
 class Request:
@@ -39,19 +42,17 @@ class Request:
     sampling: Sampling
     score_from: int = 0
 
-    def seeds(self) -> NDArray[np.uint64]:
+    def seeds(self) -> list[int]:
         """Each sample's seed: a hash, so that neither batching nor neighbouring rows bear on it."""
-        state = np.zeros(self.sampling.num_samples, np.uint64)
-        for part in (np.uint64(self.sampling.seed), np.uint64(self.row), np.arange(len(state), dtype=np.uint64)):
-            state = splitmix64(state ^ part)
-        return state
+        state = splitmix64(splitmix64(self.sampling.seed) ^ self.row)
+        return [splitmix64(state ^ sample) for sample in range(self.sampling.num_samples)]
 
 
-def splitmix64(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    state = state + np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+def splitmix64(state: Bits) -> Bits:
+    state = (state + 0x9E3779B97F4A7C15) & _LOW_64_BITS
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _LOW_64_BITS
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & _LOW_64_BITS
+    return state ^ state >> 31  # type: ignore[no-any-return]
 
 
 def unpack_requests(requests: pa.RecordBatch, sampling: Sampling) -> Iterator[Request]:

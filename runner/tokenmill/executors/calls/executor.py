@@ -92,8 +92,10 @@ class CallExecutor:
                     row, ErrorCode.BAD_OPTION, "; ".join(f"{option}: {reason}" for option, reason in faults.items())
                 )
                 continue
-            seeds = request.seeds()[: 1 if request.sampling.beam_width > 1 else None] >> 1  # torch's are signed
-            self._queued.extend(_Work(row, sample, seed) for sample, seed in enumerate(seeds.tolist()))
+            seeds = request.seeds()[: 1 if request.sampling.beam_width > 1 else None]
+            self._queued.extend(
+                _Work(row, sample, seed >> 1) for sample, seed in enumerate(seeds)
+            )  # torch's are signed
         self._start_calls()
 
     def poll(self, timeout_seconds: float) -> pa.RecordBatch:

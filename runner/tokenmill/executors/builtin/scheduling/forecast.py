@@ -4,6 +4,8 @@ Sequences that start at different times are on average half grown, so counting o
 than reserving each one's final size would.
 """
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,7 +34,7 @@ class Forecast:
         # By an answer's length in pages: those that ended there, and of them those that stopped by themselves.
         self._ended, self._stopped = np.zeros((2, slots.layout.main_columns + 1))
         self._num_recorded = 0
-        self._survival, self._starts, self._ends = np.ones(1), _SPAN_STARTS[:1], np.array([_NEVER])
+        self._estimate(np.zeros(0, np.int32), 0)
 
     def record(self, num_tokens: int, max_tokens: int) -> None:
         self._ended[num_tokens // PAGE_TOKENS] += 1
@@ -48,7 +50,8 @@ class Forecast:
         num_generated, limits = slots.num_generated[running], slots.max_tokens[running]
         self._estimate(num_generated, max(max_tokens, int(limits.max(initial=0))))
         main, borrowed = slots.num_pages[running], slots.num_borrowed[running]
-        chances, later = self._outlook(slots.num_prompt[running, None], num_generated[:, None], limits[:, None])
+        chances, lengths = self._outlook(num_generated[:, None], limits[:, None])
+        later = pages_for(slots.num_prompt[running, None], lengths)
         held, growth = main + layout.state_pages, np.maximum(later - main[:, None], 0)
         if num_tables := len(layout.window_tables):
             computed, first = -(-slots.num_scheduled[running] // PAGE_TOKENS), slots.window_start[running]
@@ -62,8 +65,8 @@ class Forecast:
 
     def own_pages(self, num_prompt: int, num_generated: int, max_tokens: int) -> Doubles:
         """For each span, what a new sequence takes besides the full pages that it starts with."""
-        chances, later = self._outlook(num_prompt, num_generated, max_tokens)
-        main = later - (num_prompt + num_generated) // PAGE_TOKENS
+        chances, lengths = self._outlook_of_one(num_generated, max_tokens)
+        main = pages_for(num_prompt, lengths) - (num_prompt + num_generated) // PAGE_TOKENS
         others = self._layout.window_pages(main, self._num_drafts) + self._layout.state_pages
         return np.asarray(chances * (main + others))
 
@@ -82,15 +85,14 @@ class Forecast:
         self._survival = np.append(1, np.cumprod(1 - rates)).clip(1e-300)
         self._starts = _SPAN_STARTS[: 1 if self._is_cautious else np.searchsorted(_SPAN_STARTS, longest, "right")]
         self._ends = np.append(self._starts[1:], _NEVER)
+        self._outlook_of_one = functools.cache(self._outlook)  # most rows that start together have the same
 
-    def _outlook(
-        self, num_prompt: Ints | int, num_generated: Ints | int, max_tokens: Ints | int
-    ) -> tuple[Doubles, Ints]:
-        """[..., span]: the chance of running at its start, and the main pages at its end."""
+    def _outlook(self, num_generated: Ints | int, max_tokens: Ints | int) -> tuple[Doubles, Ints]:
+        """[..., span]: the chance of running at its start, and the answer's length at its end."""
         at_start = num_generated + self._starts
         chances = self._survival.take(at_start // PAGE_TOKENS, mode="clip")
         chances = chances / chances[..., :1] * (at_start <= max_tokens + 1)  # its pages go a step or two later
-        return chances, pages_for(num_prompt, np.minimum(num_generated + self._ends, max_tokens))
+        return chances, np.minimum(num_generated + self._ends, max_tokens)
 
 
 def pages_for(num_prompt: Ints | int, num_output: Ints | int) -> Ints:

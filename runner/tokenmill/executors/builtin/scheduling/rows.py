@@ -56,7 +56,7 @@ class Row:
             others = [Sequence(self, rank_score=-np.inf) for _ in range(self.request.sampling.beam_width - 1)]
             self.sequences = [Sequence(self), *others]
         else:
-            self.sequences = [Sequence(self, sample, seed) for sample, seed in enumerate(self.request.seeds().tolist())]
+            self.sequences = [Sequence(self, sample, seed) for sample, seed in enumerate(self.request.seeds())]
 
     @property
     def is_beam_search(self) -> bool:
