@@ -55,6 +55,8 @@ SlurmUser=root
 SlurmctldHost=localhost(127.0.0.1)
 AuthInfo=socket=$dir/munge.socket,cred_expire=10  # a requeued job waits this long
 MailProg=/bin/true
+# MPICH names its shared memory after the job's id, and all clusters have the same /dev/shm.
+FirstJobId=$((RANDOM * 1000 + 1))
 
 # Every node is this machine, and claims more than it has.
 NodeName=n[1-$nodes] NodeAddr=127.0.0.1 NodeHostname=localhost Port=[7001-$((7000 + nodes))] CPUs=64 Gres=gpu:4
