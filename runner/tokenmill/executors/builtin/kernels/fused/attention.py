@@ -46,8 +46,8 @@ class Launches(NamedTuple):
 
 
 _SPARSE_PROGRAMS = 3072
-# Gluon is experimental, so its kernel runs only on the releases that it was tested with.
-_HAS_KNOWN_GLUON = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
+# Gluon is experimental, so its kernels run only on the releases that they were tested with.
+_HAS_KNOWN_GLUON = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 8)
 
 
 @functools.cache
