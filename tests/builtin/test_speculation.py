@@ -19,10 +19,11 @@ from tokenmill.executors.builtin.scheduling.pages import PagePool
 from tokenmill.executors.builtin.scheduling.rows import Row
 from tokenmill.executors.builtin.scheduling.scheduler import Policy, Scheduler
 from tokenmill.executors.builtin.scheduling.slots import Slots
-from tokenmill.executors.builtin.scheduling.step import Step
-from tokenmill.executors.builtin.scheduling.tiles import make_tiles
+from tokenmill.executors.builtin.scheduling.step import Step, build_step
+from tokenmill.executors.builtin.scheduling.tiles import TileSizes, make_tiles
 from tokenmill.executors.builtin.speculation.ngrams import NgramDrafter
 from tokenmill.executors.builtin.speculation.payoff import Payoff, StepCost
+from tokenmill.executors.builtin.speculation.speculator import Speculator
 from tokenmill.job.sampling import Sampling
 
 SCORED = {"max_tokens": 40, "logprobs": True, "top_logprobs": 2}
@@ -195,6 +196,16 @@ def test_at_the_end_drafts_must_speed_the_slowest_sequence_or_save_reading_the_c
     payoff, _ = payoff_after(num_sequences, context, 0.5)
     assert payoff.least_chance(num_sequences) is not None
     assert (payoff.least_chance(num_sequences, is_ending=True) is not None) == pays
+
+
+@pytest.mark.parametrize(("youngest", "num_waiting", "is_ending"), [(20, 0, True), (20, 1, False), (2, 0, False)])
+def test_a_job_is_ending_only_once_no_row_waits_or_has_just_started(youngest, num_waiting, is_ending):
+    slots, payoff = running([[1], [2]], [range(20), range(youngest)]), mock.Mock(Payoff)
+    speculator = Speculator(slots, NgramDrafter(slots, 1000), payoff, free_tokens=0)
+    step, readout = build_step(slots, np.arange(2), [], TileSizes(16, 16))
+    while not payoff.least_chance.called:
+        speculator.record_step(step, readout, False, num_waiting)
+    payoff.least_chance.assert_called_once_with(2, False, False, is_ending)
 
 
 def test_drafts_that_the_clock_shows_to_be_slower_are_given_up_and_tried_again_later():
