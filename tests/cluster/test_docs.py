@@ -38,7 +38,8 @@ def shell(page, folder):
 def test_slurm_and_mpi(checkout, slurm):
     argv, options = shell("slurm-and-mpi.md", checkout)
     slurm.run(*argv, timeout=300, **options)
-    assert slurm.wait_for_end(1) == "COMPLETED"
+    submitted, *_ = slurm.run("squeue", "--noheader", "--states=all", "--sort=i", "--format=%i").stdout.split()
+    assert slurm.wait_for_end(submitted) == "COMPLETED"
     assert read_stats(checkout / "jobs/out")["complete"] and read_stats(checkout / "out/slurm")["complete"]
 
 
