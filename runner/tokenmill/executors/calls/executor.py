@@ -92,10 +92,9 @@ class CallExecutor:
                     row, ErrorCode.BAD_OPTION, "; ".join(f"{option}: {reason}" for option, reason in faults.items())
                 )
                 continue
-            seeds = request.seeds()[: 1 if request.sampling.beam_width > 1 else None]
-            self._queued.extend(
-                _Work(row, sample, seed >> 1) for sample, seed in enumerate(seeds)
-            )  # torch's are signed
+            seeds = [seed >> 1 for seed in request.seeds()]  # torch's are signed
+            seeds = seeds[: 1 if request.sampling.beam_width > 1 else None]
+            self._queued.extend(_Work(row, sample, seed) for sample, seed in enumerate(seeds))
         self._start_calls()
 
     def poll(self, timeout_seconds: float) -> pa.RecordBatch:

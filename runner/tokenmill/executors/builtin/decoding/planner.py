@@ -35,7 +35,8 @@ class DrawPlanner:
     def plan(self, readout: Readout) -> SampleInputs:
         """A draft's line is planned as if the draft and its ancestors were right."""
         state, slots, nodes, extras = self._state, readout.slots, readout.nodes, dict[str, Any]()
-        options, num_generated = state.options.take(slots), state.num_generated[slots] + nodes.depths
+        options = state.options.take(slots)  # indexing copies records many times as slowly
+        num_generated = state.num_generated[slots] + nodes.depths
         is_too_short, is_beam = num_generated < options["min_tokens"], options["is_beam"]
         self._look_up(slots[is_too_short | is_beam])
         if (options["penalties"] != _NO_PENALTIES).any():

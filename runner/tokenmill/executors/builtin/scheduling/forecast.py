@@ -97,4 +97,4 @@ class Forecast:
 
 def pages_for(num_prompt: Ints | int, num_output: Ints | int) -> Ints:
     """In the main table. An answer's last token is never fed back, so it takes no room."""
-    return np.asarray((num_prompt + PAGE_TOKENS - 2 + np.maximum(num_output, 1)) // PAGE_TOKENS)
+    return np.asarray((num_prompt + np.maximum(num_output - 1, 0) + PAGE_TOKENS - 1) // PAGE_TOKENS)

@@ -53,6 +53,9 @@ class PrefixCache:
             count = first + len(window) // num_tables
         return Prefix()
 
+    def publish(self, digests: list[bytes], main: Ints) -> None:
+        self._pool.publish(main, digests)
+
     def publish_windows(self, digests: list[bytes], pages: Ints) -> None:
         """[page, table], for as many of the last pages as are still held."""
         self._pool.publish(pages.ravel(), _names(digests[len(digests) - len(pages) :], b"window", pages.shape[1]))

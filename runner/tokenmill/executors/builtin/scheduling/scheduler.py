@@ -220,7 +220,7 @@ class Scheduler:
     def _publish(self, slot: int, digests: list[bytes], start: int) -> None:
         """The slot's pages that have these digests, from page `start` on."""
         if self.policy.prefix_reuse and start < len(digests):
-            self._pool.publish(self.slots.page_table[slot, start : len(digests)], digests[start:])
+            self._prefixes.publish(digests[start:], self.slots.page_table[slot, start : len(digests)])
             if self._layout.window_tables:
                 self._prefixes.publish_windows(digests, self.slots.window_pages(slot, start, len(digests)))
 

@@ -84,7 +84,7 @@ class Payoff:
             host_seconds = num_steps * _HOST_SECONDS + _HOST_SECONDS_PER_SEQUENCE * num_sequences
             seconds = np.maximum(plain_pace * costs, host_seconds) if by_halves else plain_pace * costs + host_seconds
         # At a job's end, steps go on until its slowest sequence is done, which gains less from drafts the more
-        # sequences there are. The cube root is a fit to recorded jobs. On the CPU little is lost by ignoring this.
+        # sequences there are. The cube root is a rule of thumb. On the CPU little is lost by ignoring this.
         is_on_gpu = self._cost.num_layers > 0
         accepted_by_slowest = self._accepted / np.cbrt(num_sequences if is_ending and is_on_gpu else 1)
         sequences_seconds = plain_pace * (costs - num_steps * self._cost.of_products(0))
