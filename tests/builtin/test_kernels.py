@@ -256,25 +256,30 @@ def test_prompts_get_multiprocessors_by_their_share_of_the_work(device):
     assert share(2000, 64, most=0.25) == [64, 99]
 
 
-def decoding_batch(cache, group, lengths, table):
-    slots, sizes = np.arange(len(lengths)), TileSizes(*fused("tile_tokens", cache.values, group))
-    tiles = np.vstack([make_tiles(slots, 1, slots, 0, np.array(lengths)), np.zeros((3, 5))])
-    return make_batch(cache.keys.device, np.array(lengths) - 1, slots, table, decode=tiles, sizes=sizes)
+def decoding_batch(cache, group, lengths, table, most_tokens=1):
+    """The lengths include the step's tokens."""
+    slots, lengths = np.arange(len(lengths)), np.array(lengths)
+    counts = np.minimum(most_tokens - slots % most_tokens, lengths)
+    owners, nths, _ = cut_runs(counts, 1)
+    tiles = np.vstack([make_tiles(counts.cumsum() - counts, counts, slots, 0, lengths), np.zeros((3, 5))])
+    sizes = TileSizes(*fused("tile_tokens", cache.values, group), most_tokens)
+    return make_batch(cache.keys.device, (lengths - counts)[owners] + nths, owners, table, decode=tiles, sizes=sizes)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("num_kv_heads", "group"), [(3, 1), (1, 7), (4, 8)])
-def test_attend_for_more_sequences_than_the_gpu_takes_at_once(num_kv_heads, group):
+@pytest.mark.parametrize("most_tokens", [1, 8])
+@pytest.mark.parametrize(("num_kv_heads", "group"), [(3, 1), (1, 7), (2, 3), (4, 8)])
+def test_attend_for_more_sequences_than_the_gpu_takes_at_once(num_kv_heads, group, most_tokens):
     """All that a sequence does not see is NaN, and so is all beside its queries."""
     torch.manual_seed(0)
-    random, cache = (
-        np.random.default_rng(0),
-        random_cache(600 * 40, num_kv_heads, (128, 128), FP8, torch.device("cuda")),
-    )
+    random = np.random.default_rng(0)
+    cache = random_cache(600 * 40, num_kv_heads, (128, 128), FP8, torch.device("cuda"))
     lengths = np.append([1, 16, 17, 127, 128, 129, 640], random.integers(1, 640, 593))
     table = random.permutation(len(cache.keys)).reshape(len(lengths), -1)
-    heads = torch.full((len(lengths), num_kv_heads * group + 2, 128), torch.nan, device="cuda", dtype=torch.bfloat16)
-    operands = (heads[:, :-2].normal_(), decoding_batch(cache, group, lengths, table), cache, Scoring(128**-0.5))
+    batch = decoding_batch(cache, group, lengths, table, most_tokens)
+    shape = (len(batch.slots), num_kv_heads * group + 2, 128)
+    heads = torch.full(shape, torch.nan, device="cuda", dtype=torch.bfloat16)
+    operands = (heads[:, :-2].normal_(), batch, cache, Scoring(128**-0.5))
     expected = kernels.attend(*map(on_cpu, operands))
     slots, positions = np.nonzero(np.arange(640) >= lengths[:, None])
     for part in (cache.keys, cache.values):

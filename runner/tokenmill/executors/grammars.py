@@ -77,10 +77,9 @@ class Grammars:
         self._original = functools.lru_cache(256)(lambda grammar, _: LLMatcher(self._tokenizer, grammar, log_level=0))
         self._copy_numbers = functools.lru_cache(256)(lambda _: itertools.count())  # for each grammar
 
-    def matchers(self, sampling: Sampling) -> list[LLMatcher]:
-        """One for each sample, or none. Raises `ValueError`, as `grammar_of` does."""
-        grammar = grammar_of(sampling)
-        return [self._fresh_matcher(grammar) for _ in range(sampling.num_samples)] if grammar else []
+    def start(self, grammar: str) -> LLMatcher:
+        """Copying saves compiling, but copies share their original's lock, so threads need several originals."""
+        return self._original(grammar, next(self._copy_numbers(grammar)) // _COPIES_IN_A_ROW % _ORIGINALS).deep_copy()
 
     def follow(self, grammar: str, ids: list[int]) -> LLMatcher:
         """A matcher that has seen these tokens. If they left the grammar, it is in error."""
@@ -118,10 +117,6 @@ class Grammars:
         for byte, bit in (divmod(token, 8) for token in self._other_eos_ids):
             bits[:, byte] = bits[:, byte] & (0xFF ^ 1 << bit) | may_end << bit
         return bits
-
-    def _fresh_matcher(self, grammar: str) -> LLMatcher:
-        """Copying saves compiling, but copies share their original's lock, so threads need several originals."""
-        return self._original(grammar, next(self._copy_numbers(grammar)) // _COPIES_IN_A_ROW % _ORIGINALS).deep_copy()
 
     def _known_as(self, token: int) -> int:
         return self._eos_id if token in self._other_eos_ids else token

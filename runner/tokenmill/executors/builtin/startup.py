@@ -8,7 +8,7 @@ import torch
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.blueprint import inspect
 from tokenmill.executors.builtin.device.memory import GIB, affordable_pages, rehearse_forward
-from tokenmill.executors.builtin.device.shapes import LEAST_GRAPH_TOKENS, Shapes
+from tokenmill.executors.builtin.device.shapes import LEAST_GRAPH_TOKENS, Shapes, launch_tokens
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.models.architectures import has_description
 from tokenmill.executors.builtin.models.drafting import draft_source
@@ -23,7 +23,7 @@ from tokenmill.job.engine import Engine
 
 log = logging.getLogger(__name__)
 
-_MAX_BATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
+_GPU_BATCH_TOKENS, _CPU_BATCH_TOKENS = 8192, 1024
 _CPU_BATCH_SIZE = 256
 _CPU_FREE_TOKENS = 8
 
@@ -46,14 +46,15 @@ def start_engine(setup: Setup) -> Loaded:
     if device.type == "cuda":
         _claim_gpu(device, engine)
 
-    max_batch_tokens = engine.max_batch_tokens or max(_MAX_BATCH_TOKENS[device.type], engine.max_batch_size or 0)
+    model, heads = load_model(setup, shard)
+    weight_bytes = _weight_bytes(setup, shard)
+    layer_bytes = shard.least(weight_bytes) // len(model.cache_needs)
+    max_batch_tokens = engine.max_batch_tokens or max(_batch_tokens(device, layer_bytes), engine.max_batch_size or 0)
     max_batch_size = engine.max_batch_size or (_CPU_BATCH_SIZE if device.type == "cpu" else bounds.max_batch_size)
     max_batch_size = min(max_batch_size, max_batch_tokens)
-    model, heads = load_model(setup, shard)
     tree_drafts = len(heads.tree.paths) if heads else 0
     layout = lay_out(model.cache_needs, bounds.max_sequence_tokens, max_batch_tokens, tree_drafts)
-    step_cost = _step_cost(setup, shard, model, layout)
-    shapes = Shapes(shard.least(step_cost.weight_bytes) // len(model.cache_needs), max_batch_tokens)
+    step_cost, shapes = _step_cost(device, model, layout, weight_bytes), Shapes(layer_bytes, max_batch_tokens)
     worker = Worker(model, heads, layout, setup.sampling, device)
 
     wanted_pages = max_batch_size * layout.pages_for_tokens(layout.main_columns * PAGE_TOKENS)
@@ -83,13 +84,24 @@ def start_engine(setup: Setup) -> Loaded:
     return Loaded(shard, worker, limits, max_batch_tokens, num_pages + 1, free_tokens, step_cost)
 
 
-def _step_cost(setup: Setup, shard: Shard, model: Network, layout: CacheLayout) -> StepCost:
+def _weight_bytes(setup: Setup, shard: Shard) -> int:
     """Call it while a GPU holds only the weights."""
     if shard.device.type == "cuda":
-        free_tokens = max(model.free_tokens, PRODUCT_TILE_TOKENS)
-        return StepCost(layout, free_tokens, torch.cuda.memory_allocated(shard.device), len(model.cache_needs))
-    stored_bytes = sum(path.stat().st_size for path in setup.model.folder.glob("*.safetensors"))
-    return StepCost(layout, _CPU_FREE_TOKENS, stored_bytes // shard.size)
+        return torch.cuda.memory_allocated(shard.device)
+    return sum(path.stat().st_size for path in setup.model.folder.glob("*.safetensors")) // shard.size
+
+
+def _batch_tokens(device: torch.device, layer_bytes: int) -> int:
+    """A small model gets larger steps, so that the GPU takes longer over one than the host does."""
+    if device.type == "cpu":
+        return _CPU_BATCH_TOKENS
+    return _GPU_BATCH_TOKENS * (2 if launch_tokens(layer_bytes) > _GPU_BATCH_TOKENS else 1)
+
+
+def _step_cost(device: torch.device, model: Network, layout: CacheLayout, weight_bytes: int) -> StepCost:
+    if device.type == "cuda":
+        return StepCost(layout, max(model.free_tokens, PRODUCT_TILE_TOKENS), weight_bytes, len(model.cache_needs))
+    return StepCost(layout, _CPU_FREE_TOKENS, weight_bytes)
 
 
 def _uses_gpu(engine: Engine) -> bool:

@@ -38,7 +38,7 @@ class DrawPlanner:
         options = state.options.take(slots)  # indexing copies records many times as slowly
         num_generated = state.num_generated[slots] + nodes.depths
         is_too_short, is_beam = num_generated < options["min_tokens"], options["is_beam"]
-        self._look_up(slots[is_too_short | is_beam])
+        self._look_up(slots[is_too_short | is_beam | (self._grammars is not None)])
         if (options["penalties"] != _NO_PENALTIES).any():
             lengths = state.num_scheduled[slots] + nodes.nths
             histories = np.stack([slots, state.num_prompt[slots], lengths], 1, dtype=np.int32)
@@ -58,7 +58,10 @@ class DrawPlanner:
 
     def _look_up(self, slots: Indices) -> None:
         for slot in slots[self._tickets[slots] != self._state.ticket[slots]].tolist():
-            sampling = self._state.sequences[slot].row.request.sampling
+            sequence = self._state.sequences[slot]
+            sampling, grammar = sequence.row.request.sampling, sequence.row.grammar
+            if self._grammars and grammar and sequence.matcher is None:  # only now, while the device has a step to run
+                sequence.matcher = self._grammars.start(grammar)
             ids = self._stops.stop_ids(sampling)
             if (missing := len(ids) - self._stop_ids.shape[1]) > 0:
                 self._stop_ids = np.pad(self._stop_ids, ((0, 0), (0, missing)), constant_values=-1)

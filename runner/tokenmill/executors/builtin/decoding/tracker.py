@@ -58,9 +58,10 @@ class RequestTracker:
             self.lines.append(self._does_not_fit(row))
             return
         if self._grammars is not None:
+            from tokenmill.executors.grammars import grammar_of
+
             try:
-                for sequence, matcher in zip(row.sequences, self._grammars.matchers(request.sampling), strict=False):
-                    sequence.matcher = matcher
+                row.grammar = grammar_of(request.sampling)
             except ValueError as error:
                 self.lines.append(error_completion(request.row, ErrorCode.BAD_OPTION, str(error)))
                 return

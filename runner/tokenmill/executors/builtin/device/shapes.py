@@ -36,6 +36,11 @@ class Shape(NamedTuple):
         return is_alike and all(own >= others for own, others in zip(self, other, strict=True))
 
 
+def launch_tokens(layer_bytes: int) -> int:
+    """A step with fewer is computed faster than its kernels can be launched one by one."""
+    return _LAUNCH_BYTES // max(layer_bytes, 1)
+
+
 class Shapes:
     """A capture takes as long as launching a step, which for a small model is many steps' time on the GPU.
 
@@ -44,10 +49,10 @@ class Shapes:
     """
 
     def __init__(self, layer_bytes: int, max_batch_tokens: int) -> None:
-        launch_tokens = _LAUNCH_BYTES // max(layer_bytes, 1)
-        self.max_tokens = min(max_batch_tokens, max(LEAST_GRAPH_TOKENS, 1 << launch_tokens.bit_length()))
+        tokens = launch_tokens(layer_bytes)
+        self.max_tokens = min(max_batch_tokens, max(LEAST_GRAPH_TOKENS, 1 << tokens.bit_length()))
         """Larger steps keep the GPU busy while their kernels are launched."""
-        self._capture_tokens = launch_tokens - LEAST_GRAPH_TOKENS  # the padding that costs as much as a capture
+        self._capture_tokens = tokens - LEAST_GRAPH_TOKENS  # the padding that costs as much as a capture
         self._wasted_tokens: Counter[Shape] = Counter()
 
     def choose(self, step: Step, captured: Collection[Shape]) -> Shape:

@@ -29,6 +29,7 @@ class Sequence:
     rank_score: float = 0.0
     """What beam search orders it by."""
     matcher: Any = None
+    """Its place in the row's grammar, from its first draw on."""
     takes_drafts: bool = True
     finish_reason: str | None = None
 
@@ -38,6 +39,7 @@ class Row:
     request: Request
     is_cramped: bool = False
     """Its `max_tokens` was lowered to what the KV cache holds, so an answer that reaches it is not whole."""
+    grammar: str | None = None
     sequences: list[Sequence] = field(default_factory=list)
     finished: list[Sequence] = field(default_factory=list)
     prompt_scores: NDArray[np.float32] | None = None

@@ -47,7 +47,7 @@ class Launches(NamedTuple):
 
 _SPARSE_PROGRAMS = 3072
 # Gluon is experimental, so its kernels run only on the releases that they were tested with.
-_HAS_KNOWN_GLUON = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 8)
+_HAS_KNOWN_GLUON = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
 
 
 @functools.cache
@@ -123,13 +123,14 @@ def attend(
     from tokenmill.executors.builtin.kernels.fused.hopper.decode import attend_decode
     from tokenmill.executors.builtin.kernels.fused.hopper.prefill import attend_prefill
 
+    beside = GENERAL_DECODING[cache.keys.itemsize]
     # The prompts' kernel and the next one run side by side, so nothing may be launched between them.
     if gates is None and _suits_hopper_decode(queries, batch, cache, scoring):
         num_taken = batch.decode_tiles.new_zeros(1)
-        attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor, HOPPER_DECODING)
+        beside = HOPPER_DECODING if sizes.decode == 1 else beside
+        attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor, beside)
         attend_decode(queries, batch, cache, (partials, log_sums), num_taken, attended, scale, output_factor)
     else:
-        beside = GENERAL_DECODING[cache.keys.itemsize]
         attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor, beside)
         run(batch.decode_tiles, sizes.decode, decode, "decode", starts_early=True)
     return attended
@@ -141,12 +142,11 @@ def _suits_hopper_prefill(queries: Tensor) -> bool:
 
 
 def _suits_hopper_decode(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> bool:
-    """One token for each sequence, plain scores, and up to 8 query heads for each KV head of 128 dims in FP8."""
+    """No trees of drafts, plain scores, and up to 8 query heads for each KV head of 128 dims in FP8."""
     (_, num_heads, dim), (_, num_kv_heads, _, _) = queries.shape, cache.keys.shape
-    is_plain = batch.tile_sizes.decode == 1 and not scoring.window and not scoring.softcap and scoring.sinks is None
+    is_plain = batch.branches is None and not scoring.window and not scoring.softcap and scoring.sinks is None
     suits_heads = cache.keys.dtype == FP8 and dim == cache.values.shape[-1] == 128 and num_heads <= 8 * num_kv_heads
-    is_in_rows = queries.stride(1) == dim and queries.stride(0) % dim == cache.keys.stride(0) % dim == 0
-    return len(batch.decode_tiles) > 0 and is_plain and suits_heads and is_in_rows
+    return len(batch.decode_tiles) > 0 and is_plain and suits_heads and cache.keys.stride(0) % dim == 0
 
 
 @triton.constexpr_function

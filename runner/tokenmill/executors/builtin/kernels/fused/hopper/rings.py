@@ -25,9 +25,13 @@ def make(
     DTYPE: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
     WRITERS: gl.constexpr, READERS: gl.constexpr,
 ):  # fmt: skip
-    buffers = gl.allocate_shared_memory(
-        DTYPE, [COUNT, HEIGHT, WIDTH], gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
-    )
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth)
+    return around(gl.allocate_shared_memory(DTYPE, [COUNT, HEIGHT, WIDTH], LAYOUT), WRITERS, READERS)
+
+
+@gluon.jit
+def around(buffers, WRITERS: gl.constexpr, READERS: gl.constexpr):
+    COUNT: gl.constexpr = buffers.shape[0]
     filled = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for nth in gl.static_range(COUNT):
