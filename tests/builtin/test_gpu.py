@@ -44,6 +44,13 @@ def test_float32_is_exact_through_graphs_sharing_and_preemption(model):
     assert_greedy_matches(model, prompts[60::3], answers(lines)[60::3], max_new_tokens=60)
 
 
+def test_float32_is_exact_without_graphs(model):
+    engine = {"device": "cuda", "dtype": "float32", "kv_tokens": 16384, "cuda_graphs": False}
+    lines, counters = complete(model, PROMPTS, {"max_tokens": 12}, **engine)
+    assert counters["graph_steps"] == 0
+    assert_greedy_matches(model, PROMPTS[::3], answers(lines)[::3], max_new_tokens=12)
+
+
 def test_bfloat16_is_as_close_to_float32_as_transformers_own_bfloat16(rounded_model):
     import torch
     import transformers
@@ -97,10 +104,10 @@ def test_drafts_change_no_result_through_graphs(model, by_halves):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp8"])
-def test_rounded_steps_are_as_close_to_float32_with_drafts_as_without(model, precision):
+def test_rounded_steps_are_as_close_to_float32_with_drafts_as_without(rounded_model, precision):
     engine = {"device": "cuda", "dtype": "bfloat16", "kv_dtype": precision, "kv_tokens": 16384}
-    plain, _ = complete(model, PROMPTS, SCORED, speculation="none", **engine)
+    plain, _ = complete(rounded_model, PROMPTS, SCORED, speculation="none", **engine)
     with drafting_from(plain):
-        drafted, counters = complete(model, PROMPTS, SCORED, speculation="ngram", **engine)
+        drafted, counters = complete(rounded_model, PROMPTS, SCORED, speculation="ngram", **engine)
     assert counters["accepted_draft_tokens"] > 100
-    assert error_against_float32(model, drafted) < 1.25 * error_against_float32(model, plain)
+    assert error_against_float32(rounded_model, drafted) < 1.25 * error_against_float32(rounded_model, plain)

@@ -38,11 +38,15 @@ FORMS = [PLAIN, Form(0.2), PER_TOKEN]
 ACTIVATIONS = [Activation("silu"), Activation("gelu"), Activation("gelu_tanh"), Activation("clamped", 1.7, 0.8)]
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     if request.param == "interpreter" and torch.cuda.is_available():
         pytest.skip("the kernels run on the GPU instead")
-    torch.manual_seed(0)
     return torch.device("cpu" if request.param == "interpreter" else "cuda")
 
 
@@ -223,7 +227,6 @@ def prompts_batch(cache, group, starts, lengths, table):
 )
 def test_attend_over_more_prompts_than_the_gpu_takes_at_once(group, dim, stored, window):
     """All that a prompt does not see is NaN, and a window's table is a ring."""
-    torch.manual_seed(0)
     starts, lengths = [0, 0, 127, 1000, 16, 1900] + [0] * 40, [700, 1, 130, 333, 112, 45] + [65] * 40
     ring = Table(0, 63 if window else -1)
     cache = random_cache(len(starts) * 128, 3, (dim, dim), stored, torch.device("cuda"), ring)
@@ -271,7 +274,6 @@ def decoding_batch(cache, group, lengths, table, most_tokens=1):
 @pytest.mark.parametrize(("num_kv_heads", "group"), [(3, 1), (1, 7), (2, 3), (4, 8)])
 def test_attend_for_more_sequences_than_the_gpu_takes_at_once(num_kv_heads, group, most_tokens):
     """All that a sequence does not see is NaN, and so is all beside its queries."""
-    torch.manual_seed(0)
     random = np.random.default_rng(0)
     cache = random_cache(600 * 40, num_kv_heads, (128, 128), FP8, torch.device("cuda"))
     lengths = np.append([1, 16, 17, 127, 128, 129, 640], random.integers(1, 640, 593))
@@ -290,7 +292,6 @@ def test_attend_for_more_sequences_than_the_gpu_takes_at_once(num_kv_heads, grou
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["prefill", "decode"])
 def test_attend_in_fp8_is_as_exact_after_128_000_tokens(kind):
-    torch.manual_seed(0)
     cache = random_cache(8192, 1, (128, 128), FP8, torch.device("cuda"))
     table = np.random.default_rng(0).permutation(8192)[None]
     batch = prompts_batch(cache, 4, [128_000], [64], table)
@@ -445,7 +446,7 @@ def test_gated_products_in_fp8_lose_no_more_than_one_scale_for_each_token_does()
         exact = on_gpu.gated(inputs, ACTIVATIONS[0], PLAIN).values.float()
         rounded = on_gpu.gated(inputs, ACTIVATIONS[0], PER_TOKEN), kernels.quantize(exact, PER_TOKEN)
         errors, usual = ((each.values.float() * each.scales * PER_TOKEN.scale - exact).norm(dim=1) for each in rounded)
-        assert (errors < 0.04 * exact.norm(dim=1)).all()
+        assert (errors < exact.norm(dim=1) / 16).all()  # the most that FP8 rounds by
         assert (errors / usual).mean() < 1.1
 
 

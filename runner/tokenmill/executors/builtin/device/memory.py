@@ -7,6 +7,7 @@ import torch
 from tokenmill.executors.builtin.decoding.draws import DraftInputs, PromptLines, SampleInputs
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.scheduling.layout import PAGE_TOKENS
+from tokenmill.executors.builtin.scheduling.pace import PRODUCT_TILE_TOKENS
 from tokenmill.executors.builtin.scheduling.step import Step
 from tokenmill.executors.builtin.scheduling.tiles import make_tiles
 from tokenmill.executors.protocol import Setup
@@ -88,3 +89,6 @@ def _rehearse_sampling(worker: Worker, setup: Setup, num_lines: int, num_tokens:
         lines = np.zeros(worker.sampler.max_lines, np.intp)
         worker.score(PromptLines(lines, lines.astype(np.int32), np.ones(len(lines), np.float32)))
     worker.copy_pages([(0, 0)] * num_lines)
+    for count in range(1, min(num_lines, worker.sampler.max_lines), PRODUCT_TILE_TOKENS):  # load the head's kernels
+        some = np.zeros(count, np.intp)
+        worker.draw(SampleInputs(some, some, ones[:count], some.astype(np.int64)))

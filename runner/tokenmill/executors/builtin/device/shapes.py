@@ -60,7 +60,7 @@ class Shapes:
         shared, decode, prefill, runs, chunks = (_round_tiles(len(kind)) for kind in step.tiles)
         shape = Shape(tokens, shared, decode, prefill, runs, chunks, step.has_drafts, bool(step.branches), tokens)
         if self._capture_tokens <= 0:
-            return shape._replace(kept=min(tokens, _round_up(len(step.kept), 2 * PRODUCT_TILE_TOKENS)))
+            return shape._replace(kept=round_kept(len(step.kept), tokens))
         if shape in captured:
             return shape
         if not (larger := [other for other in captured if other.can_stand_for(shape)]):
@@ -71,6 +71,10 @@ class Shapes:
         self._wasted_tokens[shape] += waste
         # A shape that has come is likely to come a few more times.
         return borrowed if self._wasted_tokens[shape] + 3 * waste < self._capture_tokens else shape
+
+
+def round_kept(count: int, num_tokens: int) -> int:
+    return min(_round_up(count, 2 * PRODUCT_TILE_TOKENS), num_tokens)
 
 
 def _waste(borrowed: Shape, shape: Shape) -> int:

@@ -11,7 +11,7 @@ from tokenmill.executors.builtin.decoding.draws import DraftInputs, PromptLines,
 from tokenmill.executors.builtin.device.cache import Cache
 from tokenmill.executors.builtin.device.graphs import Graphs
 from tokenmill.executors.builtin.device.sampler import TokenSampler
-from tokenmill.executors.builtin.device.shapes import Shapes
+from tokenmill.executors.builtin.device.shapes import Shapes, round_kept
 from tokenmill.executors.builtin.device.transfer import Download, upload
 from tokenmill.executors.builtin.kernels.operands import Batch, Branches, KvCache
 from tokenmill.executors.builtin.models.mtp import MtpHead
@@ -118,7 +118,11 @@ class Worker:
     def _compute_lines(self, step: Step) -> Tensor:
         if self.graphs is not None and len(step.input_ids) <= self.graphs.max_tokens:
             return self.graphs.run(step)
-        return self._run_model(upload([*step.by_token, *step.tiles, step.kept], self.device), step.has_drafts)
+        kept = step.kept
+        if self.device.type == "cuda":  # a product of a new size may load a kernel, which waits for the device
+            kept = np.resize(kept, round_kept(len(kept), len(step.input_ids)))
+        inputs = upload([*step.by_token, *step.tiles, kept], self.device)
+        return self._run_model(inputs, step.has_drafts)[: len(step.kept)]
 
     def _run_model(self, inputs: list[Tensor], has_drafts: bool) -> Tensor:
         ids, *others, kept = inputs

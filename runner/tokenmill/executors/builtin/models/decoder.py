@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenmill.executors.builtin import kernels
@@ -22,6 +23,7 @@ from tokenmill.executors.builtin.models.linear import Linear, make_linear
 from tokenmill.executors.builtin.models.loader import Loader
 from tokenmill.executors.builtin.models.weights import ALL, EMBEDDINGS, HEAD, Weight
 from tokenmill.executors.builtin.scheduling.layout import KvNeed, StateNeed
+from tokenmill.executors.builtin.scheduling.pace import PRODUCT_TILE_TOKENS
 
 # On an H100, a product waits for its weights and not for arithmetic up to about this many tokens.
 _FREE_TOKENS, _FREE_TOKENS_PER_EXPERT = 256, 128
@@ -127,7 +129,11 @@ class Decoder:
         return kernels.add_norm(residual, update, join, norm, eps).values
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self._head(Scaled(hidden)).values
+        count = len(hidden)
+        if hidden.is_cuda and count % PRODUCT_TILE_TOKENS:
+            # A product of a new size may load a kernel, which waits for the device. These few sizes are rehearsed.
+            hidden = F.pad(hidden, (0, 0, 0, -count % PRODUCT_TILE_TOKENS))
+        logits = self._head(Scaled(hidden)).values[:count]
         if softcap := self._model.logit_softcap:
             logits.div_(softcap).tanh_().mul_(softcap)
         return self._shard.join(logits, self.vocab_size)

@@ -150,8 +150,9 @@ def _attend_decode(
 
 @gluon.jit
 def _make_handover(queries):
+    SHAPE: gl.constexpr = [2] + queries.block_shape  # noqa: RUF005 (Triton cannot unpack)
     return Handover(
-        rings.around(gl.allocate_shared_memory(queries.dtype, [2] + queries.block_shape, queries.layout), 1, 1),
+        rings.around(gl.allocate_shared_memory(queries.dtype, SHAPE, queries.layout), 1, 1),
         gl.allocate_shared_memory(gl.int32, [2, 1], mbarrier.MBarrierLayout()),
         rings.make(gl.float8e4nv, 2, COLUMNS, DIM, 1, 1),
         gl.allocate_shared_memory(gl.int16, [2, COLUMNS, DIM // 2], gl.NVMMASharedLayout(128, 16)),
