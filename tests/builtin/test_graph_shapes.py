@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tokenmill.executors.builtin.device.shapes import Shapes
+from tokenmill.executors.builtin.device.shapes import Shapes, gpu_batch_tokens
 from tokenmill.executors.builtin.scheduling.step import Step
 
 SMALL_LAYER, LARGE_LAYER = 20_000_000, 200_000_000  # bytes, as in SmolLM2-360M and in Llama 8B in FP8
@@ -42,3 +42,10 @@ def test_a_large_model_captures_at_once_and_only_small_steps():
     captured = {shapes.choose(step_of(1000, decode=1000), set())}
     assert (shapes.max_tokens, shapes.choose(step_of(600, decode=600), captured).tokens) == (2048, 640)
     assert shapes.choose(step_of(1400, decode=700, prefill=22, kept=701), captured).kept == 768
+
+
+def test_only_a_model_whose_steps_all_run_in_graphs_gets_larger_ones():
+    assert (gpu_batch_tokens(SMALL_LAYER), gpu_batch_tokens(LARGE_LAYER)) == (16384, 8192)
+    for layer_bytes in range(2**20, 2**27, 2**20):
+        if (num_tokens := gpu_batch_tokens(layer_bytes)) > 8192:
+            assert Shapes(layer_bytes, num_tokens).max_tokens == num_tokens

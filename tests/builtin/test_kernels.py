@@ -270,8 +270,10 @@ def decoding_batch(cache, group, lengths, table, most_tokens=1):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("most_tokens", [1, 8])
-@pytest.mark.parametrize(("num_kv_heads", "group"), [(3, 1), (1, 7), (2, 3), (4, 8)])
+@pytest.mark.parametrize(
+    ("num_kv_heads", "group", "most_tokens"),
+    [(3, 1, 1), (1, 7, 1), (4, 8, 1), (3, 1, 8), (2, 2, 4), (2, 3, 8), (1, 4, 64), (4, 8, 8)],
+)
 def test_attend_for_more_sequences_than_the_gpu_takes_at_once(num_kv_heads, group, most_tokens):
     """All that a sequence does not see is NaN, and so is all beside its queries."""
     random = np.random.default_rng(0)

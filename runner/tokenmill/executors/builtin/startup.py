@@ -8,7 +8,7 @@ import torch
 from tokenmill.errors import InvalidJob
 from tokenmill.executors.builtin.blueprint import inspect
 from tokenmill.executors.builtin.device.memory import GIB, affordable_pages, rehearse_forward
-from tokenmill.executors.builtin.device.shapes import LEAST_GRAPH_TOKENS, Shapes, launch_tokens
+from tokenmill.executors.builtin.device.shapes import LEAST_GRAPH_TOKENS, Shapes, gpu_batch_tokens
 from tokenmill.executors.builtin.device.worker import Worker
 from tokenmill.executors.builtin.models.architectures import has_description
 from tokenmill.executors.builtin.models.drafting import draft_source
@@ -23,7 +23,7 @@ from tokenmill.job.engine import Engine
 
 log = logging.getLogger(__name__)
 
-_GPU_BATCH_TOKENS, _CPU_BATCH_TOKENS = 8192, 1024
+_CPU_BATCH_TOKENS = 1024
 _CPU_BATCH_SIZE = 256
 _CPU_FREE_TOKENS = 8
 
@@ -49,7 +49,8 @@ def start_engine(setup: Setup) -> Loaded:
     model, heads = load_model(setup, shard)
     weight_bytes = _weight_bytes(setup, shard)
     layer_bytes = shard.least(weight_bytes) // len(model.cache_needs)
-    max_batch_tokens = engine.max_batch_tokens or max(_batch_tokens(device, layer_bytes), engine.max_batch_size or 0)
+    usual_tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else gpu_batch_tokens(layer_bytes)
+    max_batch_tokens = engine.max_batch_tokens or max(usual_tokens, engine.max_batch_size or 0)
     max_batch_size = engine.max_batch_size or (_CPU_BATCH_SIZE if device.type == "cpu" else bounds.max_batch_size)
     max_batch_size = min(max_batch_size, max_batch_tokens)
     tree_drafts = len(heads.tree.paths) if heads else 0
@@ -89,13 +90,6 @@ def _weight_bytes(setup: Setup, shard: Shard) -> int:
     if shard.device.type == "cuda":
         return torch.cuda.memory_allocated(shard.device)
     return sum(path.stat().st_size for path in setup.model.folder.glob("*.safetensors")) // shard.size
-
-
-def _batch_tokens(device: torch.device, layer_bytes: int) -> int:
-    """A small model gets larger steps, so that the GPU takes longer over one than the host does."""
-    if device.type == "cpu":
-        return _CPU_BATCH_TOKENS
-    return _GPU_BATCH_TOKENS * (2 if launch_tokens(layer_bytes) > _GPU_BATCH_TOKENS else 1)
 
 
 def _step_cost(device: torch.device, model: Network, layout: CacheLayout, weight_bytes: int) -> StepCost:

@@ -38,7 +38,7 @@ class DrawPlanner:
         options = state.options.take(slots)  # indexing copies records many times as slowly
         num_generated = state.num_generated[slots] + nodes.depths
         is_too_short, is_beam = num_generated < options["min_tokens"], options["is_beam"]
-        self._look_up(slots[is_too_short | is_beam | (self._grammars is not None)])
+        self._prepare(slots if self._grammars else slots[is_too_short | is_beam])
         if (options["penalties"] != _NO_PENALTIES).any():
             lengths = state.num_scheduled[slots] + nodes.nths
             histories = np.stack([slots, state.num_prompt[slots], lengths], 1, dtype=np.int32)
@@ -56,7 +56,8 @@ class DrawPlanner:
         keys = noise_keys(state.seed[slots], num_generated)
         return SampleInputs(readout.lines, slots, options["filters"], keys, **extras)
 
-    def _look_up(self, slots: Indices) -> None:
+    def _prepare(self, slots: Indices) -> None:
+        """For those with a new sequence, look up its options and start its matcher."""
         for slot in slots[self._tickets[slots] != self._state.ticket[slots]].tolist():
             sequence = self._state.sequences[slot]
             sampling, grammar = sequence.row.request.sampling, sequence.row.grammar

@@ -8,6 +8,7 @@ from tokenmill.executors.builtin.scheduling.pace import PRODUCT_TILE_TOKENS
 from tokenmill.executors.builtin.scheduling.step import Step
 
 LEAST_GRAPH_TOKENS = 2048  # for any model, steps up to this size run in graphs
+_BATCH_TOKENS = 8192
 _LAUNCH_BYTES = 2**38  # an H100 multiplies a token by this many bytes of weights while the host launches a layer
 _IDLE_KERNEL_TOKENS = 64  # what a launch for tiles that are all empty is taken to cost
 
@@ -36,9 +37,9 @@ class Shape(NamedTuple):
         return is_alike and all(own >= others for own, others in zip(self, other, strict=True))
 
 
-def launch_tokens(layer_bytes: int) -> int:
-    """A step with fewer is computed faster than its kernels can be launched one by one."""
-    return _LAUNCH_BYTES // max(layer_bytes, 1)
+def gpu_batch_tokens(layer_bytes: int) -> int:
+    """The default. A small model gets larger steps, so that the GPU takes longer over one than the host does."""
+    return _BATCH_TOKENS * (2 if _BATCH_TOKENS * layer_bytes < _LAUNCH_BYTES else 1)
 
 
 class Shapes:
@@ -49,10 +50,10 @@ class Shapes:
     """
 
     def __init__(self, layer_bytes: int, max_batch_tokens: int) -> None:
-        tokens = launch_tokens(layer_bytes)
-        self.max_tokens = min(max_batch_tokens, max(LEAST_GRAPH_TOKENS, 1 << tokens.bit_length()))
+        launch_tokens = _LAUNCH_BYTES // max(layer_bytes, 1)
+        self.max_tokens = min(max_batch_tokens, max(LEAST_GRAPH_TOKENS, 1 << launch_tokens.bit_length()))
         """Larger steps keep the GPU busy while their kernels are launched."""
-        self._capture_tokens = tokens - LEAST_GRAPH_TOKENS  # the padding that costs as much as a capture
+        self._capture_tokens = launch_tokens - LEAST_GRAPH_TOKENS  # the padding that costs as much as a capture
         self._wasted_tokens: Counter[Shape] = Counter()
 
     def choose(self, step: Step, captured: Collection[Shape]) -> Shape:

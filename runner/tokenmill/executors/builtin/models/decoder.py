@@ -131,7 +131,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         count = len(hidden)
         if hidden.is_cuda and count % PRODUCT_TILE_TOKENS:
-            # A product of a new size may load a kernel, which waits for the device. These few sizes are rehearsed.
+            # A product of a new size may load a kernel, which waits for the device. So keep to a few sizes.
             hidden = F.pad(hidden, (0, 0, 0, -count % PRODUCT_TILE_TOKENS))
         logits = self._head(Scaled(hidden)).values[:count]
         if softcap := self._model.logit_softcap:

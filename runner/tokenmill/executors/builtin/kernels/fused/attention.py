@@ -123,11 +123,12 @@ def attend(
     from tokenmill.executors.builtin.kernels.fused.hopper.decode import attend_decode
     from tokenmill.executors.builtin.kernels.fused.hopper.prefill import attend_prefill
 
-    beside = GENERAL_DECODING[cache.keys.itemsize]
+    suits_hopper = gates is None and _suits_hopper_decode(queries, batch, cache, scoring)
+    # With drafts, Hopper's kernel too needs most of the multiprocessors.
+    beside = HOPPER_DECODING if suits_hopper and sizes.decode == 1 else GENERAL_DECODING[cache.keys.itemsize]
     # The prompts' kernel and the next one run side by side, so nothing may be launched between them.
-    if gates is None and _suits_hopper_decode(queries, batch, cache, scoring):
+    if suits_hopper:
         num_taken = batch.decode_tiles.new_zeros(1)
-        beside = HOPPER_DECODING if sizes.decode == 1 else beside
         attend_prefill(queries, batch, cache, scoring, gates, attended, scale, output_factor, beside)
         attend_decode(queries, batch, cache, (partials, log_sums), num_taken, attended, scale, output_factor)
     else:

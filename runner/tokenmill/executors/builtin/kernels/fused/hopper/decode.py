@@ -53,8 +53,8 @@ class Tasks(NamedTuple):
 
 class Task(NamedTuple):
     first_token: Any
-    num_tokens: Any
-    """From the first to the tile's last. Where there is none, the task is skipped."""
+    tokens_left: Any
+    """In the tile, from the first on. A task with none is skipped."""
     slot: Any
     kv_head: Any
     start: Any
@@ -162,11 +162,11 @@ def _make_handover(queries):
 @gluon.jit
 def _task(tasks, number):
     """A head's parts are neighbours, so that they read its pages at the same time."""
-    nth, skipped = number // (tasks.kv_heads * tasks.parts), number % tasks.parts * tasks.tokens
+    nth, offset = number // (tasks.kv_heads * tasks.parts), number % tasks.parts * tasks.tokens
     tile_ptr = tasks.tiles_ptr + gl.minimum(nth, tasks.num_tiles - 1) * 5
-    first_token, num_tokens = gl.load(tile_ptr) + skipped, gl.load(tile_ptr + 1) - skipped
+    first_token, tokens_left = gl.load(tile_ptr) + offset, gl.load(tile_ptr + 1) - offset
     kv_head, end = number // tasks.parts % tasks.kv_heads, gl.load(tile_ptr + 4, nth < tasks.num_tiles, 0)
-    return Task(first_token, num_tokens, gl.load(tile_ptr + 2), kv_head, gl.load(tile_ptr + 3), end)
+    return Task(first_token, tokens_left, gl.load(tile_ptr + 2), kv_head, gl.load(tile_ptr + 3), end)
 
 
 @gluon.jit
@@ -175,8 +175,8 @@ def _load(tasks, handover, sources):
     turn, query_turn, end = 0, 0, 1
     while end > 0:
         number = gl.atomic_add(num_taken_ptr, 1, sem="relaxed")
-        first_token, num_tokens, slot, kv_head, start, end = _task(tasks, number)
-        if (num_tokens > 0) | (end == 0):
+        first_token, tokens_left, slot, kv_head, start, end = _task(tasks, number)
+        if (tokens_left > 0) | (end == 0):
             own_queries = rings.claim(handover.queries, query_turn)
             rings.of_turn(handover.numbers, query_turn).store(gl.full([1], number, gl.int32, _same_for_all(1)))
             filled = rings.expect(handover.queries, query_turn, queries.block_type.nbytes)
@@ -229,8 +229,8 @@ def _score(tasks, handover, outputs):
         first_output = (task.first_token.to(gl.int64) * tasks.kv_heads + task.kv_head) * tasks.group
         offsets = tokens * (tasks.kv_heads * tasks.group) + heads
         places = offsets[None, :] * DIM + 2 * gl.arange(0, DIM // 2, gl.SliceLayout(1, LAYOUT))[:, None]
-        is_real = (tokens < task.num_tokens) & (heads < tasks.group)
-        unseen = (task.num_tokens - 1 - tokens)[None, :] if TOKENS > 1 else 0  # the drafts after a row's token
+        is_real = (tokens < task.tokens_left) & (heads < tasks.group)
+        unseen = (task.tokens_left - 1 - tokens)[None, :] if TOKENS > 1 else 0  # the drafts after a row's token
         has_prefix = is_real & (task.start > 0)
         peak = gl.load(log_sums_ptr + first_output + offsets, has_prefix, softmax.NO_PEAK)
         even = gl.load(partials_ptr + first_output * DIM + places, has_prefix[None, :], 0.0).to(gl.float32)
